@@ -1,0 +1,55 @@
+"""Checks of arguments that several modules take."""
+
+import numbers
+import os
+import reprlib
+from pathlib import Path
+from typing import Any
+
+from aiotf.errors import InvalidArgumentError, NotFoundError, PermissionDeniedError
+
+_LARGEST_COUNT = 2**31 - 1
+
+
+def require_count(name: str, value: Any, least: int) -> int:
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, numbers.Integral)
+        or not least <= int(value) <= _LARGEST_COUNT
+    ):
+        raise InvalidArgumentError(
+            f"{name} must be a whole number from {least} up, not {reprlib.repr(value)}."
+        )
+    return int(value)
+
+
+def c_string(name: str, text: Any) -> bytes:
+    """Text for a `const char*`, which a NUL would silently cut short."""
+    if not isinstance(text, str) or "\0" in text:
+        raise InvalidArgumentError(f"{name} must be a string without NUL, not {reprlib.repr(text)}.")
+    return text.encode(errors="surrogateescape")
+
+
+def require_path(name: str, path: Any) -> Path:
+    if not isinstance(path, (str, bytes, os.PathLike)) or not path or "\0" in os.fsdecode(path):
+        raise InvalidArgumentError(f"{name} must be a path, not {reprlib.repr(path)}.")
+    return Path(os.path.expanduser(os.fsdecode(path)))
+
+
+def read_file(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        kind = PermissionDeniedError if isinstance(error, PermissionError) else NotFoundError
+        raise kind(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def serialized(name: str, message: Any) -> bytes:
+    """A protocol buffer, given as bytes or as anything with `SerializeToString`."""
+    if isinstance(message, (bytes, bytearray, memoryview)):
+        return bytes(message)
+    if not hasattr(message, "SerializeToString"):
+        raise InvalidArgumentError(
+            f"{name} must be serialized bytes or have SerializeToString(); got a {type(message).__qualname__}."
+        )
+    return bytes(message.SerializeToString())

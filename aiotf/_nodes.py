@@ -1,0 +1,44 @@
+"""Adds one node to a graph, exactly as described. Nothing is inferred or validated here."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from aiotf._operation import Operation, Output
+from aiotf._prototypes import Port
+from aiotf.native import blocking, call, quick
+
+if TYPE_CHECKING:
+    from aiotf._graph import Graph
+
+# Nodes under this prefix are aiotf's own. They only consume the user's, and no view of a graph shows them.
+HIDDEN_PREFIX = "aiotf_internal/"
+
+
+def add_node(
+    graph: "Graph",
+    op_type: str,
+    name: str,
+    inputs: Iterable[Output | Sequence[Output]] = (),
+    attrs: Mapping[str, bytes] | None = None,
+    control_inputs: Iterable[Operation] = (),
+    device: str = "",
+) -> Operation:
+    """`attrs` are serialized AttrValues. All operands must belong to `graph`."""
+    with graph._lock:
+        description = blocking.TF_NewOperation(graph._pointer, op_type.encode(), name.encode())
+        # Only finishing frees a description, so nothing from here to there may raise.
+        for operand in inputs:
+            if isinstance(operand, Output):
+                quick.TF_AddInput(description, operand._port)
+            else:
+                quick.TF_AddInputList(
+                    description, (Port * len(operand))(*(o._port for o in operand)), len(operand)
+                )
+        for control in control_inputs:
+            quick.TF_AddControlInput(description, control._pointer)
+        if device:
+            quick.TF_SetDevice(description, device.encode())
+        for key, value in (attrs or {}).items():
+            call(quick.TF_SetAttrValueProto, description, key.encode(), value, len(value))
+        pointer = call(blocking.TF_FinishOperation, description, context=f"Cannot add {op_type} {name!r}")
+    return Operation(graph, pointer)

@@ -1,0 +1,184 @@
+"""The fields of TensorFlow's protocol buffers that aiotf reads or writes.
+
+They live in a descriptor pool and a package of their own, so they cannot clash with TensorFlow's in one
+process. Fields left out survive a parse and a serialization as unknown fields. Enums are plain integers.
+"""
+
+from typing import Any
+
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+
+# Message -> field -> (number, type). A type may start with "repeated", "oneof" or "map" (keyed by string).
+# A message declared as "bytes" is parsed only when it is needed.
+SCHEMA: dict[str, dict[str, tuple[int, str]]] = {
+    "Dim": {"size": (1, "int64")},
+    "TensorShapeProto": {"dim": (2, "repeated Dim"), "unknown_rank": (3, "bool")},
+    "TensorProto": {
+        "dtype": (1, "int32"),
+        "tensor_shape": (2, "TensorShapeProto"),
+        "tensor_content": (4, "bytes"),
+        "string_val": (8, "repeated bytes"),
+    },
+    "ListValue": {
+        "s": (2, "repeated bytes"),
+        "i": (3, "repeated int64"),
+        "f": (4, "repeated float"),
+        "b": (5, "repeated bool"),
+        "type": (6, "repeated int32"),
+        "shape": (7, "repeated TensorShapeProto"),
+        "tensor": (8, "repeated TensorProto"),
+        "func": (9, "repeated NameAttrList"),
+    },
+    "AttrValue": {
+        "list": (1, "oneof ListValue"),
+        "s": (2, "oneof bytes"),
+        "i": (3, "oneof int64"),
+        "f": (4, "oneof float"),
+        "b": (5, "oneof bool"),
+        "type": (6, "oneof int32"),
+        "shape": (7, "oneof TensorShapeProto"),
+        "tensor": (8, "oneof TensorProto"),
+        "placeholder": (9, "oneof string"),
+        "func": (10, "oneof NameAttrList"),
+    },
+    "NameAttrList": {"name": (1, "string"), "attr": (2, "map AttrValue")},
+    "NodeDef": {
+        "name": (1, "string"),
+        "op": (2, "string"),
+        "input": (3, "repeated string"),
+        "device": (4, "string"),
+        "attr": (5, "map AttrValue"),
+    },
+    "ArgDef": {
+        "name": (1, "string"),
+        "type": (3, "int32"),
+        "type_attr": (4, "string"),
+        "number_attr": (5, "string"),
+        "type_list_attr": (6, "string"),
+        "is_ref": (16, "bool"),
+    },
+    "AttrDef": {
+        "name": (1, "string"),
+        "type": (2, "string"),
+        "default_value": (3, "AttrValue"),
+        "has_minimum": (5, "bool"),
+        "minimum": (6, "int64"),
+        "allowed_values": (7, "AttrValue"),
+    },
+    "OpDef": {
+        "name": (1, "string"),
+        "input_arg": (2, "repeated ArgDef"),
+        "output_arg": (3, "repeated ArgDef"),
+        "attr": (4, "repeated AttrDef"),
+        "is_stateful": (17, "bool"),
+    },
+    "OpList": {"op": (1, "repeated bytes")},
+    "FunctionDef": {
+        "signature": (1, "OpDef"),
+        "node_def": (3, "repeated NodeDef"),
+        "attr": (5, "map AttrValue"),
+    },
+    "FunctionDefLibrary": {"function": (1, "repeated bytes")},
+    "GraphDef": {"node": (1, "repeated bytes"), "library": (2, "FunctionDefLibrary")},
+    "CooSparse": {
+        "values_tensor_name": (1, "string"),
+        "indices_tensor_name": (2, "string"),
+        "dense_shape_tensor_name": (3, "string"),
+    },
+    "TypeSpecProto": {"type_spec_class": (1, "int32")},
+    "CompositeTensor": {"type_spec": (1, "TypeSpecProto"), "components": (2, "repeated TensorInfo")},
+    "TensorInfo": {
+        "name": (1, "oneof string"),
+        "coo_sparse": (4, "oneof CooSparse"),
+        "composite_tensor": (5, "oneof CompositeTensor"),
+    },
+    "SignatureDef": {
+        "inputs": (1, "map TensorInfo"),
+        "outputs": (2, "map TensorInfo"),
+        "method_name": (3, "string"),
+        "defaults": (4, "map TensorProto"),
+    },
+    "MetaInfoDef": {"tags": (4, "repeated string"), "tensorflow_version": (5, "string")},
+    "SaverDef": {"restore_op_name": (3, "string")},
+    "MetaGraphDef": {
+        "meta_info_def": (1, "MetaInfoDef"),
+        "graph_def": (2, "bytes"),
+        "saver_def": (3, "SaverDef"),
+        "signature_def": (5, "map SignatureDef"),
+    },
+    "SavedModel": {"meta_graphs": (2, "repeated MetaGraphDef")},
+    "GPUOptions": {"allow_growth": (4, "bool")},
+    "RewriterConfig": {"function_optimization": (10, "int32"), "disable_meta_optimizer": (19, "bool")},
+    "GraphOptions": {"rewrite_options": (10, "RewriterConfig")},
+    "Experimental": {"executor_type": (3, "string"), "optimize_for_static_graph": (12, "bool")},
+    "ConfigProto": {
+        "device_count": (1, "map int32"),
+        "intra_op_parallelism_threads": (2, "int32"),
+        "inter_op_parallelism_threads": (5, "int32"),
+        "gpu_options": (6, "GPUOptions"),
+        "allow_soft_placement": (7, "bool"),
+        "graph_options": (10, "GraphOptions"),
+        "operation_timeout_in_ms": (11, "int64"),
+        "experimental": (16, "Experimental"),
+    },
+    "RunOptions": {
+        "trace_level": (1, "int32"),
+        "timeout_in_ms": (2, "int64"),
+        "inter_op_thread_pool": (3, "int32"),
+    },
+    "BytesList": {"value": (1, "repeated bytes")},
+    "FloatList": {"value": (1, "repeated float")},
+    "Int64List": {"value": (1, "repeated int64")},
+    "Feature": {
+        "bytes_list": (1, "oneof BytesList"),
+        "float_list": (2, "oneof FloatList"),
+        "int64_list": (3, "oneof Int64List"),
+    },
+    "Features": {"feature": (1, "map Feature")},
+    "Example": {"features": (1, "Features")},
+}
+
+_Field = descriptor_pb2.FieldDescriptorProto
+
+
+def _add_field(message: descriptor_pb2.DescriptorProto, name: str, number: int, declared: str) -> None:
+    modifier, _, type_name = declared.rpartition(" ")
+    field = message.field.add(name=name, number=number, label=_Field.LABEL_OPTIONAL)
+    if modifier == "map":
+        entry = message.nested_type.add(name=name.title().replace("_", "") + "Entry")
+        entry.options.map_entry = True
+        _add_field(entry, "key", 1, "string")
+        _add_field(entry, "value", 2, type_name)
+        type_name = f"{message.name}.{entry.name}"
+    if modifier in ("map", "repeated"):
+        field.label = _Field.LABEL_REPEATED
+    elif modifier == "oneof":
+        if not message.oneof_decl:
+            message.oneof_decl.add(name="value")
+        field.oneof_index = 0
+    if type_name[0].isupper():
+        field.type, field.type_name = _Field.TYPE_MESSAGE, f".aiotf.{type_name}"
+    else:
+        field.type = getattr(_Field, f"TYPE_{type_name.upper()}")
+
+
+def _build_pool() -> Any:
+    file = descriptor_pb2.FileDescriptorProto(name="aiotf.proto", package="aiotf", syntax="proto3")
+    for message_name, fields in SCHEMA.items():
+        message = file.message_type.add(name=message_name)
+        for name, (number, declared) in fields.items():
+            _add_field(message, name, number, declared)
+    pool = descriptor_pool.DescriptorPool()
+    pool.AddSerializedFile(file.SerializeToString())
+    return pool
+
+
+_pool = _build_pool()
+
+
+def __getattr__(name: str) -> Any:
+    """`_protos.NodeDef` is the class of that message."""
+    if name not in SCHEMA:
+        raise AttributeError(name)
+    globals()[name] = message_factory.GetMessageClass(_pool.FindMessageTypeByName(f"aiotf.{name}"))
+    return globals()[name]

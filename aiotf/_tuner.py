@@ -1,0 +1,40 @@
+"""Chooses where a run's ops execute: on the worker itself, or on TensorFlow's inter-op pool.
+
+The worker saves two thread hand-overs, which is most of a small run. The pool runs branches side by side.
+"""
+
+import math
+
+_TRIAL_RUNS = 12
+_RUNS_BETWEEN_TRIALS = 1500
+# On a tie the worker wins, since it uses less CPU.
+_POOL_MUST_BEAT = 0.95
+
+
+class Tuner:
+    """Alternates the two for a few runs now and then, and keeps the one whose best run was faster.
+
+    Best, because noise only adds time: a first run compiles, and any run may wait for the GIL or a CPU.
+    Workers share a tuner without a lock, as a lost update costs one sample.
+    """
+
+    __slots__ = ("_best", "_runs", "inline", "runs_until_trial")
+
+    def __init__(self) -> None:
+        self.inline = True
+        self.runs_until_trial = 0
+        self._runs = 0
+        self._best = [math.inf, math.inf]
+
+    def next_trial_is_inline(self) -> bool:
+        self._runs += 1
+        return self._runs % 2 == 1
+
+    def record(self, inline: bool, seconds: float) -> None:
+        best = self._best
+        best[inline] = min(best[inline], seconds)
+        if self._runs >= _TRIAL_RUNS and math.inf not in best:
+            self.inline = best[False] > best[True] * _POOL_MUST_BEAT
+            self.runs_until_trial = _RUNS_BETWEEN_TRIALS
+            self._runs = 0
+            self._best = [math.inf, math.inf]

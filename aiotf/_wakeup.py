@@ -1,0 +1,214 @@
+"""Lets a task sleep until another thread has its answer. The only module that knows asyncio from trio."""
+
+import asyncio
+import math
+import numbers
+import sys
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import Any, Protocol
+
+import anyio
+
+from aiotf.errors import DeadlineExceededError, InvalidArgumentError
+
+
+class Sleeper(Protocol):
+    """A sleeping task, with the interface of an asyncio future. Only `cancelled` is for other threads."""
+
+    def done(self) -> bool: ...
+    def cancelled(self) -> bool: ...
+    def set_result(self, result: None, /) -> None: ...
+
+
+class Mailbox:
+    """Wakes the sleepers of one loop, with one loop wake-up for all that are ready by then."""
+
+    def __init__(self, loop: object, call_soon_threadsafe: Callable[[Callable[[], None]], object]) -> None:
+        self.loop = loop
+        self._call_soon_threadsafe = call_soon_threadsafe
+        self._ready: deque[Sleeper] = deque()
+        self._scheduled = False
+
+    def post(self, sleepers: Iterable[Sleeper]) -> bool:
+        """From any thread. False if the loop has closed."""
+        # `_deliver` lowers the flag before it looks at the queue, so no sleeper is missed.
+        self._ready.extend(sleepers)
+        if not self._scheduled:
+            self._scheduled = True
+            try:
+                self._call_soon_threadsafe(self._deliver)
+            except RuntimeError:
+                self._scheduled = False
+                self._ready.clear()
+                return False
+        return True
+
+    def _deliver(self) -> None:
+        self._scheduled = False
+        ready = self._ready
+        for _ in range(len(ready)):
+            sleeper = ready.popleft()
+            if not sleeper.done():
+                sleeper.set_result(None)
+
+
+class Ticket:
+    """One answer, given by any thread to at most one task.
+
+    The giver sets `done` and then reads `sleeper`; `wait` sets `sleeper` and then reads `done`.
+    So at least one of them sees the other, and waking twice is harmless.
+    """
+
+    done = False
+    value: Any = None
+    error: BaseException | None = None
+    deadline: float | None = None
+    sleeper: Sleeper | None = None
+    mailbox: Mailbox
+
+    def start(self) -> None:
+        """Set the work going, unless it is already. Raises if the work is refused."""
+
+    def abandon(self) -> None:
+        """Nobody will take the answer. From any thread."""
+
+    def abandon_from_finalizer(self) -> None:
+        """As `abandon`, but the garbage collector may be the caller, so it takes no lock."""
+
+    def notify(self) -> None:
+        """Wake the waiting task, once `done` is set."""
+        sleeper = self.sleeper
+        if sleeper is not None and not self.mailbox.post((sleeper,)):
+            self.abandon()
+
+    def set_timeout(self, timeout: float) -> None:
+        if not isinstance(timeout, (float, int, numbers.Real)) or math.isnan(timeout):
+            raise InvalidArgumentError(f"timeout must be a number of seconds or None, not {timeout!r}.")
+        if timeout <= 0:
+            raise deadline_error()
+        if timeout != math.inf:
+            self.deadline = time.monotonic() + float(timeout)
+
+
+def deadline_error() -> DeadlineExceededError:
+    return DeadlineExceededError(
+        "The call did not finish within its timeout, which includes time in the queue."
+    )
+
+
+class _ThreadState(threading.local):
+    # Weak, so that a finished loop and its undelivered answers are not kept alive.
+    mailbox: Callable[[], Mailbox | None] = staticmethod(lambda: None)
+
+
+_thread = _ThreadState()
+_modules = sys.modules
+_CAN_SEE_CANCEL_REQUESTS = sys.version_info >= (3, 11)
+
+
+async def wait(ticket: Ticket, timeout: float | None = None) -> Any:
+    """Start the ticket's work and return its answer. Leaving in any other way abandons the work."""
+    try:
+        if timeout is not None:
+            ticket.set_timeout(timeout)
+        try:
+            loop = asyncio.get_running_loop()
+            task: Any = asyncio.current_task(loop)
+        except RuntimeError:
+            task = None
+        if task is None:
+            await _wait_on_trio(ticket)
+        else:
+            # A caller that is already cancelled must not start work. anyio's scopes exist only once its
+            # backend is imported, and asking costs more than a tiny run can spare.
+            if _CAN_SEE_CANCEL_REQUESTS and task.cancelling():
+                await asyncio.sleep(0)
+            if "anyio._backends._asyncio" in _modules:
+                await anyio.lowlevel.checkpoint_if_cancelled()
+            mailbox = _thread.mailbox()
+            if mailbox is None or mailbox.loop is not loop:
+                mailbox = Mailbox(loop, loop.call_soon_threadsafe)
+                _thread.mailbox = weakref.ref(mailbox)
+            ticket.mailbox = mailbox
+            ticket.sleeper = future = asyncio.Future(loop=loop)
+            ticket.start()
+            if ticket.done:
+                mailbox.post((future,))
+            if ticket.deadline is None:
+                await future
+            else:
+                timer = loop.call_later(ticket.deadline - time.monotonic(), _wake, future)
+                try:
+                    await future
+                finally:
+                    timer.cancel()
+        if not ticket.done:
+            raise deadline_error()
+    except GeneratorExit:
+        ticket.abandon_from_finalizer()
+        raise
+    except BaseException:
+        ticket.abandon()
+        raise
+    if ticket.error is None:
+        return ticket.value
+    try:
+        raise ticket.error
+    finally:
+        ticket.error = None  # its traceback holds the ticket
+
+
+def _wake(sleeper: Sleeper) -> None:
+    if not sleeper.done():
+        sleeper.set_result(None)
+
+
+class _TrioSleeper:
+    def __init__(self, lowlevel: Any) -> None:
+        self._lowlevel = lowlevel
+        self._task = lowlevel.current_task()
+        self._done = self._cancelled = False
+
+    def done(self) -> bool:
+        return self._done
+
+    def cancelled(self) -> bool:
+        return self._cancelled
+
+    def set_result(self, result: None, /) -> None:
+        self._done = True
+        self._lowlevel.reschedule(self._task)
+
+    def abort(self, raise_cancel: object) -> Any:
+        self._done = self._cancelled = True
+        return self._lowlevel.Abort.SUCCEEDED
+
+
+async def _wait_on_trio(ticket: Ticket) -> None:
+    trio = _modules.get("trio")
+    if trio is None:
+        raise RuntimeError("aiotf must be awaited in an asyncio or trio task.")
+    lowlevel = trio.lowlevel
+    await lowlevel.checkpoint_if_cancelled()
+    token = lowlevel.current_trio_token()
+    mailbox = _thread.mailbox()
+    if mailbox is None or mailbox.loop is not token:
+        mailbox = Mailbox(token, token.run_sync_soon)
+        _thread.mailbox = weakref.ref(mailbox)
+    ticket.mailbox = mailbox
+    ticket.sleeper = sleeper = _TrioSleeper(lowlevel)
+    try:
+        ticket.start()
+        if ticket.done:
+            mailbox.post((sleeper,))
+        if ticket.deadline is None:
+            await lowlevel.wait_task_rescheduled(sleeper.abort)
+        else:
+            with trio.move_on_after(max(0.0, ticket.deadline - time.monotonic())):
+                await lowlevel.wait_task_rescheduled(sleeper.abort)
+    finally:
+        sleeper._done = True  # a task that is not asleep here must never be rescheduled

@@ -1,0 +1,71 @@
+"""What several test files share."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import textwrap
+import threading
+from pathlib import Path
+
+import anyio
+import pytest
+
+ROOT = Path(__file__).parent.parent
+SHARED_MODELS = ROOT.parent / "shared" / "models"
+
+needs_shared_models = pytest.mark.skipif(
+    not SHARED_MODELS.is_dir(), reason="other projects' models are not in ../shared/models"
+)
+
+
+def run_tensorflow(oracle, folder):
+    """Run a script of tests/oracles, which writes into `folder`. The tests' own process never imports tensorflow."""
+    command = [sys.executable, "-m", f"tests.oracles.{oracle}", str(folder)]
+    finished = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=280)
+    assert finished.returncode == 0, finished.stderr[-4000:]
+    return folder
+
+
+def child_environment(**extra):
+    """For a process in which a use after free shows: glibc overwrites what is freed."""
+    environment = {**os.environ, "MALLOC_PERTURB_": "165", "PYTHONPATH": str(ROOT), "PYTHONFAULTHANDLER": "1"}
+    environment.pop("TF_CPP_MIN_LOG_LEVEL", None)
+    return {key: value for key, value in {**environment, **extra}.items() if value is not None}
+
+
+def run_python(source, *args, exit_code=0, timeout=120, **environment):
+    """Run code that could crash in a process of its own, and check how that ended."""
+    command = [sys.executable, "-c", textwrap.dedent(source), *map(str, args)]
+    finished = subprocess.run(
+        command, env=child_environment(**environment), capture_output=True, text=True, timeout=timeout
+    )
+    assert finished.returncode == exit_code, (
+        f"exit code {finished.returncode}\n{finished.stdout}{finished.stderr}"
+    )
+    return finished
+
+
+async def until(condition):
+    """Wait for a state that another thread brings about."""
+    with anyio.fail_after(60):
+        while not condition():
+            await anyio.sleep(0.001)
+
+
+@contextlib.asynccontextmanager
+async def occupied(executor):
+    """Keep one worker busy until the block ends, or until the event that it yields is set."""
+    started, release = threading.Event(), threading.Event()
+
+    def hold():
+        started.set()
+        release.wait()
+
+    async with anyio.create_task_group() as group:
+        group.start_soon(executor.run, hold)
+        try:
+            await until(started.is_set)
+            yield release
+        finally:
+            release.set()

@@ -12,14 +12,8 @@ _LARGEST_COUNT = 2**31 - 1
 
 
 def require_count(name: str, value: Any, least: int) -> int:
-    if (
-        isinstance(value, bool)
-        or not isinstance(value, numbers.Integral)
-        or not least <= int(value) <= _LARGEST_COUNT
-    ):
-        raise InvalidArgumentError(
-            f"{name} must be a whole number from {least} up, not {reprlib.repr(value)}."
-        )
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not least <= int(value) <= _LARGEST_COUNT:
+        raise InvalidArgumentError(f"{name} must be a whole number from {least} up, not {reprlib.repr(value)}.")
     return int(value)
 
 

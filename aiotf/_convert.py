@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from aiotf._dtypes import NUMPY_DTYPES, OPAQUE, Array, DType, Shape, numpy_dtype
+from aiotf._dtypes import NUMPY_DTYPES, OPAQUE, Array, DType, Shape, as_dtype, numpy_dtype
 from aiotf._messages import shape_text
 from aiotf.errors import InvalidArgumentError, ResourceExhaustedError, UnimplementedError
 
@@ -36,7 +36,7 @@ def to_array(value: Any, dtype: DType, label: str) -> Array:
 def natural_dtype(value: Any, label: str) -> DType:
     """The dtype of a value that nothing else gives one: an array's own, int32 for ints, float32 for floats."""
     if hasattr(value, "dtype") and isinstance(value.dtype, np.dtype):
-        return DType(value.dtype)
+        return as_dtype(value.dtype)
     if isinstance(value, (bytes, bytearray, str)):
         return DType.string
     if isinstance(value, (list, tuple)) and value:
@@ -49,28 +49,20 @@ def natural_dtype(value: Any, label: str) -> DType:
     array = _as_array(value, label)
     if array.dtype.kind in "iu":
         fits = array.size == 0 or (array.min() >= -(2**31) and array.max() < 2**31)
-        return DType.int32 if fits else DType(array.dtype)
+        return DType.int32 if fits else as_dtype(array.dtype)
     if array.dtype.kind not in "bfc":
         raise InvalidArgumentError(f"{label} cannot be made a tensor: {reprlib.repr(value)}.")
-    return DType.float32 if array.dtype == np.float64 else DType(array.dtype)
+    return DType.float32 if array.dtype == np.float64 else as_dtype(array.dtype)
 
 
 def check_shape(actual: tuple[int, ...], expected: Shape, label: str) -> None:
     if expected is None:
         return
-    if len(actual) == len(expected) and all(
-        want in (None, got) for got, want in zip(actual, expected, strict=True)
-    ):
+    if len(actual) == len(expected) and all(want in (None, got) for got, want in zip(actual, expected, strict=True)):
         return
     one_row = len(actual) + 1 == len(expected) and expected[0] in (None, 1)
-    hint = (
-        " For a single row, add the batch axis: wrap it in a list, or index it with [None]."
-        if one_row
-        else ""
-    )
-    raise InvalidArgumentError(
-        f"{label} has shape {shape_text(actual)}, but {shape_text(expected)} is expected.{hint}"
-    )
+    hint = " For a single row, add the batch axis: wrap it in a list, or index it with [None]." if one_row else ""
+    raise InvalidArgumentError(f"{label} has shape {shape_text(actual)}, but {shape_text(expected)} is expected.{hint}")
 
 
 def _as_array(value: Any, label: str, dtype: type | None = None) -> Array:
@@ -114,9 +106,7 @@ def _to_numbers(value: Any, dtype: DType, label: str) -> Array:
     if kind == "O" or (kind == "f" and target.kind in "iu" and _may_hold_rounded_ints(value, array)):
         return _from_objects(_as_array(value, label, object), dtype, label)
     if kind not in "biufc":
-        raise InvalidArgumentError(
-            f"{label} must be {dtype}, but holds {reprlib.repr(array.flat[0].item())}."
-        )
+        raise InvalidArgumentError(f"{label} must be {dtype}, but holds {reprlib.repr(array.flat[0].item())}.")
     if kind == "c" and target.kind != "c":
         if array.imag.any():
             raise _loss(label, array[array.imag != 0].flat[0].item(), dtype)
@@ -137,17 +127,13 @@ def _kind(dtype: "np.dtype[Any]") -> str:
 
 def _may_hold_rounded_ints(value: Any, array: Array) -> bool:
     """NumPy reads a list that mixes huge ints with floats or negatives as float64."""
-    return isinstance(value, (list, tuple)) and bool(
-        np.abs(array.astype(np.float64)).max() >= _EXACT_IN_FLOAT64
-    )
+    return isinstance(value, (list, tuple)) and bool(np.abs(array.astype(np.float64)).max() >= _EXACT_IN_FLOAT64)
 
 
 @functools.cache
 def _always_fits(source: "np.dtype[Any]", target: "np.dtype[Any]") -> bool:
     # NumPy calls int64 to float64 safe.
-    return not (source.kind in "iu" and source.itemsize == 8 and target.kind in "fc") and np.can_cast(
-        source, target
-    )
+    return not (source.kind in "iu" and source.itemsize == 8 and target.kind in "fc") and np.can_cast(source, target)
 
 
 def _checked_cast(array: Array, dtype: DType, label: str) -> Array:

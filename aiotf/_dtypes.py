@@ -97,6 +97,11 @@ def from_native(number: int, label: str) -> DType:
     return dtype
 
 
+def as_dtype(value: Any) -> DType:
+    """From a DType, its number or name, or a NumPy, Python or TensorFlow type."""
+    return DType(value)
+
+
 def _look_up(value: Any) -> DType:
     if isinstance(value, str):
         found = DType.__members__.get(value) or _ALIASES.get(value)

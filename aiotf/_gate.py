@@ -52,9 +52,7 @@ def switchboard(graph: Graph, slots: int) -> Switchboard:
         known = graph._extension(_HiddenNodes).switchboards
         if slots not in known:
             known[slots] = [operation._pointer for operation in _build_switchboard(graph, slots)]
-        slot, queue, one, watch, stops, clear, *control = (
-            Operation(graph, pointer) for pointer in known[slots]
-        )
+        slot, queue, one, watch, stops, clear, *control = (Operation(graph, pointer) for pointer in known[slots])
     return Switchboard(
         Output(slot, 0),
         Output(queue, 0),
@@ -69,7 +67,7 @@ def switchboard(graph: Graph, slots: int) -> Switchboard:
 def finisher(board: Switchboard, fetches: Sequence[Output], targets: Sequence[Operation]) -> Operation:
     """The target that sends a run's token for success once its fetches and targets are done."""
     graph = board.slot.graph
-    key = (board.slot.name, *(element.name for element in (*fetches, *targets)))
+    key = (board.slot.name, *(fetch.name for fetch in fetches), *(target.name for target in targets))
     with graph._lock:
         known = graph._extension(_HiddenNodes).finishers
         if key not in known:
@@ -90,9 +88,7 @@ def _build_switchboard(graph: Graph, slots: int) -> list[Operation]:
         return Output(_add(graph, op_type, *inputs, **attrs), 0)
 
     def constant(number: int) -> Output:
-        return value(
-            "Const", dtype=int32, value={"tensor": {"dtype": 3, "tensor_content": struct.pack("=i", number)}}
-        )
+        return value("Const", dtype=int32, value={"tensor": {"dtype": 3, "tensor_content": struct.pack("=i", number)}})
 
     int32, resource = {"type": int(DType.int32)}, {"type": int(DType.resource)}
     scalar: dict[str, Any] = {"shape": {}}
@@ -102,16 +98,12 @@ def _build_switchboard(graph: Graph, slots: int) -> list[Operation]:
 
     # A resource cannot be fed, and packing every queue would slow each run: a variable holds their handles.
     name = {"s": f"aiotf_internal_{slots}".encode()}
-    table = value(
-        "VarHandleOp", dtype=resource, shape={"shape": {"dim": [{"size": slots}]}}, shared_name=name
-    )
+    table = value("VarHandleOp", dtype=resource, shape={"shape": {"dim": [{"size": slots}]}}, shared_name=name)
     queue = value("ResourceGather", table, slot, dtype=resource)
     # A failed Assert would be logged. A division by zero is not.
     watch = _add(graph, "FloorDiv", one, value("QueueDequeueV2", queue, component_types=tokens))
 
-    queues = [
-        value("FIFOQueueV2", component_types=tokens, shapes={"list": {"shape": [{}]}}) for _ in range(slots)
-    ]
+    queues = [value("FIFOQueueV2", component_types=tokens, shapes={"list": {"shape": [{}]}}) for _ in range(slots)]
     stored = _add(graph, "AssignVariableOp", table, value("Pack", queues))
     chosen = value("ResourceGather", table, slot, dtype=resource, after=[stored])
     send = _add(graph, "QueueEnqueueManyV2", chosen, [value("Fill", value("Pack", [stops]), zero)])
@@ -131,6 +123,4 @@ def _add(
     hidden = graph._extension(_HiddenNodes)
     hidden.count += 1
     serialized = {key: _protos.AttrValue(**fields).SerializeToString() for key, fields in attrs.items()}
-    return add_node(
-        graph, op_type, f"{HIDDEN_PREFIX}{op_type}_{hidden.count}", inputs, serialized, after, device
-    )
+    return add_node(graph, op_type, f"{HIDDEN_PREFIX}{op_type}_{hidden.count}", inputs, serialized, after, device)

@@ -41,9 +41,7 @@ class Graph:
         else:
             data, source = serialized("graph_def", graph_def), "the GraphDef"
         graph = cls()
-        options = Handle(
-            "import options", quick.TF_NewImportGraphDefOptions(), quick.TF_DeleteImportGraphDefOptions
-        )
+        options = Handle("import options", quick.TF_NewImportGraphDefOptions(), quick.TF_DeleteImportGraphDefOptions)
         with options as pointer:
             call(
                 blocking.TF_GraphImportGraphDef,
@@ -61,9 +59,7 @@ class Graph:
             return data
         graph_def = _protos.GraphDef.FromString(data)
         graph_def.node[:] = [
-            node
-            for node in graph_def.node
-            if not _protos.NodeDef.FromString(node).name.startswith(HIDDEN_PREFIX)
+            node for node in graph_def.node if not _protos.NodeDef.FromString(node).name.startswith(HIDDEN_PREFIX)
         ]
         return bytes(graph_def.SerializeToString())
 

@@ -62,15 +62,11 @@ def _locate() -> str:
 
 
 def _library_in(*folders: Path) -> str | None:
-    return next(
-        (str(folder / name) for folder in folders for name in _FILE_NAMES if (folder / name).is_file()), None
-    )
+    return next((str(folder / name) for folder in folders for name in _FILE_NAMES if (folder / name).is_file()), None)
 
 
 def _preload(path: str) -> None:
     """`ctypes.CDLL` holds the GIL through the half second of loading. libc's `dlopen`, called first, does not."""
     if sys.platform != "win32":
-        dlopen = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int)(
-            ("dlopen", ctypes.CDLL(None))
-        )
+        dlopen = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int)(("dlopen", ctypes.CDLL(None)))
         dlopen(os.fsencode(path), os.RTLD_NOW | os.RTLD_LOCAL)

@@ -23,9 +23,7 @@ class Lifetime(Ledger):
     `interrupt` is called off the loop too, if running jobs are aborted, and always ends before `free` starts.
     """
 
-    def __init__(
-        self, label: str, free: Callable[[], object], interrupt: Callable[[], object] | None = None
-    ) -> None:
+    def __init__(self, label: str, free: Callable[[], object], interrupt: Callable[[], object] | None = None) -> None:
         super().__init__(label)
         self.aborted = False
         self.freed = threading.Event()

@@ -31,9 +31,7 @@ def add_node(
             if isinstance(operand, Output):
                 quick.TF_AddInput(description, operand._port)
             else:
-                quick.TF_AddInputList(
-                    description, (Port * len(operand))(*(o._port for o in operand)), len(operand)
-                )
+                quick.TF_AddInputList(description, (Port * len(operand))(*(o._port for o in operand)), len(operand))
         for control in control_inputs:
             quick.TF_AddControlInput(description, control._pointer)
         if device:

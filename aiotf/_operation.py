@@ -45,9 +45,7 @@ class Operation:
     def inputs(self) -> tuple["Output", ...]:
         ports = (Port * quick.TF_OperationNumInputs(self._pointer))()
         quick.TF_OperationAllInputs(self._pointer, ports, len(ports))
-        return tuple(
-            Output(Operation(self._graph, port.operation), port.index) for port in ports if port.operation
-        )
+        return tuple(Output(Operation(self._graph, port.operation), port.index) for port in ports if port.operation)
 
     @property
     def outputs(self) -> tuple["Output", ...]:

@@ -71,9 +71,7 @@ class Plan:
             require_readable(fetch.dtype, f"The fetch {fetch.name!r}")
         self.runtime = runtime
         # TensorFlow refuses to fetch what is fed, so those fetches are answered here: (position, feed).
-        self._echoes = [
-            (position, feeds.index(fetch)) for position, fetch in enumerate(fetches) if fetch in feeds
-        ]
+        self._echoes = [(position, feeds.index(fetch)) for position, fetch in enumerate(fetches) if fetch in feeds]
         self._fetch_names = [fetch.name for fetch in fetches if fetch not in feeds]
         self._target_names = [target.name for target in targets]
         self._step: Step | None = None
@@ -85,9 +83,7 @@ class Plan:
     def traits(self) -> Traits:
         if self._traits is None:
             feeds, fetches, targets = self._elements()
-            self._traits = traits_of(
-                self.runtime.graph, [*(fetch.op for fetch in fetches), *targets], set(feeds)
-            )
+            self._traits = traits_of(self.runtime.graph, [*(fetch.op for fetch in fetches), *targets], set(feeds))
         return self._traits
 
     def run(self, job: Job, arrays: Sequence[Array], options: RunOptions | None = None) -> list[Array]:
@@ -119,9 +115,7 @@ class Plan:
             results.insert(position, arrays[feed].astype(NUMPY_DTYPES[self._feed_dtypes[feed]], order="C"))
         return results
 
-    def _run_untuned(
-        self, job: Job, step: Step, arrays: Sequence[Array], options: RunOptions | None
-    ) -> list[Array]:
+    def _run_untuned(self, job: Job, step: Step, arrays: Sequence[Array], options: RunOptions | None) -> list[Array]:
         if not self._fetch_names and not self._target_names:
             return []
         if options is None:

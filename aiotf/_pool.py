@@ -69,9 +69,7 @@ class Job(Ticket):
         """Under LOCK: accept the job, or raise why not."""
         pool = self.pool
         if self.owner.closing or pool.ledger.closing or pool.forked:
-            raise (
-                fork_error() if pool.forked else (self.owner if self.owner.closing else pool.ledger).refusal()
-            )
+            raise (fork_error() if pool.forked else (self.owner if self.owner.closing else pool.ledger).refusal())
         if pool.max_queue is not None and pool.waiting >= pool.max_queue + pool.free_workers():
             raise OverloadedError(
                 f"The executor's queue is full (max_queue={pool.max_queue}). Try again later, or raise the limit."
@@ -93,8 +91,7 @@ class Job(Ticket):
         """A cancelled task abandons its job only when the loop next runs it. This knows at once."""
         sleeper, deadline = self.sleeper, self.deadline
         return not (
-            (sleeper is not None and sleeper.cancelled())
-            or (deadline is not None and time.monotonic() >= deadline)
+            (sleeper is not None and sleeper.cancelled()) or (deadline is not None and time.monotonic() >= deadline)
         )
 
     def execute(self) -> None:
@@ -367,6 +364,4 @@ def _after_fork_in_child() -> None:
 
 
 if sys.platform != "win32":
-    os.register_at_fork(
-        before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=_after_fork_in_child
-    )
+    os.register_at_fork(before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=_after_fork_in_child)

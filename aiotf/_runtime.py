@@ -40,14 +40,10 @@ class Runtime:
         self._config = config = parse_message("config", config, "ConfigProto")
         rewriting = config.graph_options.rewrite_options
         # Such a session refuses new nodes, and then every run.
-        self.can_gate = (
-            not config.experimental.optimize_for_static_graph and not config.experimental.executor_type
-        )
+        self.can_gate = not config.experimental.optimize_for_static_graph and not config.experimental.executor_type
         # TensorFlow's own timeout is not watched while the ops run on the calling thread.
         self.can_run_inline = not config.operation_timeout_in_ms and not target
-        self.inlines_functions = (
-            not rewriting.disable_meta_optimizer and rewriting.function_optimization != _OFF
-        )
+        self.inlines_functions = not rewriting.disable_meta_optimizer and rewriting.function_optimization != _OFF
         self._control: Step | None = None
         self._slot_count = pool.workers + pool.spare
         # A slot is held only by a running job, so there is always one.
@@ -132,16 +128,12 @@ class Runtime:
             board = self.switchboard()
             control = Step([board.slot, board.stops, board.clear], [], board.control)
         # On this thread, since loops may hold every thread of TensorFlow's pool.
-        control.run(
-            self.pointer, [slot, np.array(stops, np.int32), np.array(clear, np.int32)], ON_THIS_THREAD
-        )
+        control.run(self.pointer, [slot, np.array(stops, np.int32), np.array(clear, np.int32)], ON_THIS_THREAD)
         self._control = control
 
     @contextlib.contextmanager
     def _options(self) -> Iterator[int]:
-        with Handle(
-            "session options", quick.TF_NewSessionOptions(), quick.TF_DeleteSessionOptions
-        ) as options:
+        with Handle("session options", quick.TF_NewSessionOptions(), quick.TF_DeleteSessionOptions) as options:
             config = self._config.SerializeToString()
             call(quick.TF_SetConfig, options, config, len(config), context="config")
             quick.TF_SetTarget(options, self._target)

@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Sequence
+from typing import Any
 
 from aiotf._dtypes import Array, DType
 from aiotf._operation import Operation, Output
@@ -13,9 +14,7 @@ from aiotf.native import BorrowedBuffer, blocking, check, quick, thread_status
 class Step:
     """It holds addresses, not the graph: only a session, which does hold that, may run it."""
 
-    def __init__(
-        self, feeds: Sequence[Output], fetches: Sequence[Output], targets: Sequence[Operation]
-    ) -> None:
+    def __init__(self, feeds: Sequence[Output], fetches: Sequence[Output], targets: Sequence[Operation]) -> None:
         self._feeds: list[tuple[DType, str]] = [(feed.dtype, f"The feed {feed.name!r}") for feed in feeds]
         self._fetch_labels = [f"The fetch {fetch.name!r}" for fetch in fetches]
         self._feed_ports = (Port * len(feeds))(*(feed._port for feed in feeds))
@@ -51,7 +50,7 @@ class Step:
                 metadata,
                 status,
             )
-            fetched = outputs[:]
+            fetched: list[Any] = outputs[:]
             for tensor in fetched:
                 if tensor:
                     tensors.append(adopt_tensor(tensor))

@@ -56,9 +56,7 @@ def new_tensor(array: Array, dtype: DType, label: str) -> int:
         raise _out_of_memory(label, size)
     small = size <= _SMALL_BYTES
     shape = array.shape
-    tensor: int = (quick if small else blocking).TF_AllocateTensor(
-        dtype, _dimensions(shape), len(shape), size
-    )
+    tensor: int = (quick if small else blocking).TF_AllocateTensor(dtype, _dimensions(shape), len(shape), size)
     if not tensor:
         raise _out_of_memory(label, size)
     live[tensor] = _SMALL if small and not is_string else _LARGE
@@ -123,9 +121,7 @@ def read_tensor(tensor: int, label: str) -> Array:
     except MemoryError:
         raise _out_of_memory(label, size) from None
     except ValueError as error:
-        raise UnimplementedError(
-            f"{label} has a shape of rank {len(shape)} that NumPy refuses: {error}"
-        ) from None
+        raise UnimplementedError(f"{label} has a shape of rank {len(shape)} that NumPy refuses: {error}") from None
 
 
 def _read_strings(data: int, count: int) -> Array:
@@ -149,11 +145,7 @@ def array_from_proto(proto: Any, label: str) -> Array:
     """The value of a TensorProto. TensorFlow decodes it, since it has many encodings."""
     dtype = require_readable(from_native(proto.dtype, label), label)
     sizes = [dim.size for dim in proto.tensor_shape.dim]
-    if (
-        len(sizes) > 64
-        or min(sizes, default=0) < 0
-        or math.prod(max(size, 1) for size in sizes) > _LARGEST_BYTES
-    ):
+    if len(sizes) > 64 or min(sizes, default=0) < 0 or math.prod(max(size, 1) for size in sizes) > _LARGEST_BYTES:
         raise InvalidArgumentError(f"{label} has an impossible shape.")
     tensor = new_tensor(np.empty(0, numpy_dtype(dtype)), dtype, label)
     try:

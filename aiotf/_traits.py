@@ -105,12 +105,8 @@ def calls_functions(operation: Operation) -> bool:
     graph, op_type = operation.graph, operation.type
     known = graph._extension(_Library).takes_functions
     if op_type not in known:
-        op_def = _protos.OpDef.FromString(
-            call_for_bytes(blocking.TF_GraphGetOpDef, graph._pointer, op_type.encode())
-        )
-        known[op_type] = (
-            any("func" in attr.type for attr in op_def.attr) or op_type in _library_of(graph).functions
-        )
+        op_def = _protos.OpDef.FromString(call_for_bytes(blocking.TF_GraphGetOpDef, graph._pointer, op_type.encode()))
+        known[op_type] = any("func" in attr.type for attr in op_def.attr) or op_type in _library_of(graph).functions
     return known[op_type]
 
 
@@ -121,13 +117,9 @@ def _library_of(graph: Graph) -> _Library:
         pointers = (ctypes.c_void_p * count)()
         count = call(blocking.TF_GraphGetFunctions, graph._pointer, pointers, count)
         functions = {}
-        for handle in [
-            Handle("function", pointer, blocking.TF_DeleteFunction) for pointer in pointers[:count]
-        ]:
+        for handle in [Handle("function", pointer, blocking.TF_DeleteFunction) for pointer in pointers[:count]]:
             with handle as pointer:
-                definition = _protos.FunctionDef.FromString(
-                    call_for_bytes(blocking.TF_FunctionToFunctionDef, pointer)
-                )
+                definition = _protos.FunctionDef.FromString(call_for_bytes(blocking.TF_FunctionToFunctionDef, pointer))
             traits = functions[definition.signature.name] = Traits(nested=_is_set(definition, "_noinline"))
             for node in definition.node_def:
                 traits.add_node(node)

@@ -95,9 +95,7 @@ class Ticket:
 
 
 def deadline_error() -> DeadlineExceededError:
-    return DeadlineExceededError(
-        "The call did not finish within its timeout, which includes time in the queue."
-    )
+    return DeadlineExceededError("The call did not finish within its timeout, which includes time in the queue.")
 
 
 class _ThreadState(threading.local):
@@ -134,7 +132,8 @@ async def wait(ticket: Ticket, timeout: float | None = None) -> Any:
                 mailbox = Mailbox(loop, loop.call_soon_threadsafe)
                 _thread.mailbox = weakref.ref(mailbox)
             ticket.mailbox = mailbox
-            ticket.sleeper = future = asyncio.Future(loop=loop)
+            future: asyncio.Future[None] = asyncio.Future(loop=loop)
+            ticket.sleeper = future
             ticket.start()
             if ticket.done:
                 mailbox.post((future,))

@@ -65,7 +65,5 @@ def executor_or_default(executor: Executor | None) -> Executor:
                 _default = Executor()
             return _default
     if not isinstance(executor, Executor):
-        raise InvalidArgumentError(
-            f"executor must be an aiotf.Executor, not a {type(executor).__qualname__}."
-        )
+        raise InvalidArgumentError(f"executor must be an aiotf.Executor, not a {type(executor).__qualname__}.")
     return executor

@@ -69,9 +69,7 @@ class Session(Closeable):
         The result has the same structure, with an array for each output and None for each operation.
         `targets` are run too, for their effects. `options` is a RunOptions.
         """
-        run_options = (
-            None if options is None else RunOptions(parse_message("options", options, "RunOptions"), False)
-        )
+        run_options = None if options is None else RunOptions(parse_message("options", options, "RunOptions"), False)
         job = Job(self._runtime.pool, self._lifetime, self._run, fetches, feed_dict, targets, run_options)
         return await wait(job, timeout)
 
@@ -119,9 +117,7 @@ class Session(Closeable):
         if feed_dict is None:
             feed_dict = {}
         elif not isinstance(feed_dict, (dict, Mapping)):
-            raise InvalidArgumentError(
-                f"feed_dict must map tensors to values; got a {type(feed_dict).__qualname__}."
-            )
+            raise InvalidArgumentError(f"feed_dict must map tensors to values; got a {type(feed_dict).__qualname__}.")
         pairs = [pair for key, value in list(feed_dict.items()) for pair in feed_pairs(key, value)]
         request = self._request([key for key, _ in pairs], fetched, run)
         results = request.plan.run(job, request.convert([value for _, value in pairs]), options)
@@ -137,9 +133,7 @@ class Session(Closeable):
         )
         request: Request | None = runtime.plans.get(key)
         if request is None:
-            request = runtime.plans.setdefault(
-                key, Request(runtime, feeds, fetches, targets, self._check_shapes)
-            )
+            request = runtime.plans.setdefault(key, Request(runtime, feeds, fetches, targets, self._check_shapes))
         return request
 
 

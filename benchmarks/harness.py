@@ -84,9 +84,7 @@ def interleave(contenders: Mapping[str, Callable[[], Sample]]) -> dict[str, Samp
     """Each contender's medians over the rounds."""
     rounds = [{name: measure() for name, measure in contenders.items()} for _ in range(ROUNDS)]
     return {
-        name: Sample(
-            *(statistics.median(getattr(r[name], key) for r in rounds) for key in ("rate", "p50", "p99"))
-        )
+        name: Sample(*(statistics.median(getattr(r[name], key) for r in rounds) for key in ("rate", "p50", "p99")))
         for name in contenders
     }
 

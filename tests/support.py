@@ -40,9 +40,7 @@ def run_python(source, *args, exit_code=0, timeout=120, **environment):
     finished = subprocess.run(
         command, env=child_environment(**environment), capture_output=True, text=True, timeout=timeout
     )
-    assert finished.returncode == exit_code, (
-        f"exit code {finished.returncode}\n{finished.stdout}{finished.stderr}"
-    )
+    assert finished.returncode == exit_code, f"exit code {finished.returncode}\n{finished.stdout}{finished.stderr}"
     return finished
 
 

@@ -18,6 +18,7 @@ from aiotf.errors import InvalidArgumentError
 _MOST_DIMENSIONS = 253
 _LARGEST_MESSAGE = 2**31 - 2**16
 _LARGEST_FLOAT = float(np.finfo(np.float32).max)
+_PRIVATE_KINDS = {"_class": "list(string)", "_output_shapes": "list(shape)"}
 
 
 class Constant:
@@ -48,10 +49,12 @@ def encode_attr(kind: str, value: Any, label: str) -> Any:
     return _protos.AttrValue(list=_protos.ListValue(**{field: items}))
 
 
-def kind_of(value: Any, label: str) -> str:
+def kind_of(name: str, value: Any, label: str) -> str:
     """The kind of a private attribute such as `_class`, which no OpDef declares."""
+    if name in _PRIVATE_KINDS:
+        return _PRIVATE_KINDS[name]
     if isinstance(value, (list, tuple)) and not (value and isinstance(value[0], (list, tuple))):
-        return f"list({kind_of(value[0], label) if value else 'int'})"
+        return f"list({kind_of(name, value[0], label) if value else 'int'})"
     for types, kind in ((bool, "bool"), (DType, "type"), (int, "int"), (float, "float"), ((str, bytes), "string")):
         if isinstance(value, types):
             return kind

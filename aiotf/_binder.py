@@ -184,7 +184,7 @@ def _bind_attrs(op: OpSpec, dtypes: Sequence[Any], attrs: Mapping[str, Any]) -> 
         attr, label = op.attrs.get(name), _attr_label(op, name)
         if value is None and (attr is None or attr.type != "shape"):
             continue
-        message = encode_attr(kind_of(value, label) if attr is None else attr.type, value, label)
+        message = encode_attr(kind_of(name, value, label) if attr is None else attr.type, value, label)
         if name in inferred and message != messages[name]:
             implied, source = inferred[name]
             raise InvalidArgumentError(f"{label} is {reprlib.repr(value)}, but {_lower(source)} makes it {implied}.")

@@ -32,6 +32,14 @@ class Function:
     def name(self) -> str:
         return self._spec.name
 
+    def _parsed(self) -> Any:
+        return _protos.FunctionDef.FromString(self._definitions[self.name])
+
+    def _nodes(self) -> Iterator[Any]:
+        """Its NodeDefs, and those of the functions that it calls."""
+        for definition in self._definitions.values():
+            yield from _protos.FunctionDef.FromString(definition).node_def
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Function) and other.name == self.name and other._definitions == self._definitions
 

@@ -1,20 +1,25 @@
 """A TensorFlow graph. Its API is synchronous."""
 
+import contextlib
 import ctypes
 import os
 import reprlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
-from aiotf import _protos
-from aiotf._checks import c_string, read_file, require_path, serialized
-from aiotf._dtypes import Shape
+from aiotf import _builder, _control_flow, _gradients, _graph_functions, _graph_variable, _protos
+from aiotf._body import Body, building_graph, refuse_in_body
+from aiotf._checks import c_string
+from aiotf._dtypes import DTypeSpec, Shape
+from aiotf._function import Function
+from aiotf._graph_import import import_graph_def
 from aiotf._messages import suggestion
-from aiotf._nodes import HIDDEN_PREFIX
-from aiotf._operation import Operation, Output
+from aiotf._names import Names
+from aiotf._operation import HIDDEN_PREFIX, Operation, Output
 from aiotf.errors import InvalidArgumentError, UnknownNameError
-from aiotf.native import BorrowedBuffer, Handle, blocking, call, call_for_bytes, quick
+from aiotf.native import Handle, blocking, call_for_bytes, quick
 
 _T = TypeVar("_T")
 
@@ -31,30 +36,115 @@ class Graph:
         self._pointers: dict[str, int] = {}
         self._shapes: dict[tuple[int, int], Shape] = {}
         self._extensions: dict[type, Any] = {}
+        self._names = Names(self._pointer)
+        # The loop body or branch that this task is building, which takes the operations meant for this graph.
+        self._body: ContextVar[Body | None] = ContextVar("body", default=None)
+        self._is_body = False
 
     @classmethod
     def from_graph_def(cls, graph_def: "bytes | str | os.PathLike[str] | Any") -> "Graph":
         """A graph from a binary GraphDef: its bytes, a message, or the path of a file."""
-        if isinstance(graph_def, (str, os.PathLike)):
-            path = require_path("graph_def", graph_def)
-            data, source = read_file(path), str(path)
-        else:
-            data, source = serialized("graph_def", graph_def), "the GraphDef"
         graph = cls()
-        options = Handle("import options", quick.TF_NewImportGraphDefOptions(), quick.TF_DeleteImportGraphDefOptions)
-        with options as pointer:
-            call(
-                blocking.TF_GraphImportGraphDef,
-                graph._pointer,
-                BorrowedBuffer(data),
-                pointer,
-                context=f"Cannot import {source}",
-            )
+        graph.import_graph_def(graph_def)
         return graph
+
+    def import_graph_def(
+        self,
+        graph_def: "bytes | str | os.PathLike[str] | Any",
+        *,
+        prefix: str = "",
+        input_map: Mapping[str, Output | Operation] | None = None,
+    ) -> None:
+        """Add all of a GraphDef's operations as "prefix/name", or none of them.
+
+        `input_map` replaces its tensors ("x:0") and control inputs ("^init") by those of this graph.
+        """
+        refuse_in_body(self, "import a GraphDef")
+        import_graph_def(self, graph_def, prefix, {} if input_map is None else input_map)
+
+    def op(
+        self,
+        op_type: str | Function,
+        /,
+        *inputs: Any,
+        name: str | None = None,
+        device: str | None = None,
+        control_inputs: Any = (),
+        **attrs: Any,
+    ) -> Any:
+        """Add any registered op, or a call of a function: inputs in OpDef order, attributes by keyword.
+
+        One output comes back bare and several as a tuple. With none, the result is the `Operation`.
+        """
+        return _builder.add_op(self, op_type, inputs, attrs, name, device, control_inputs)
+
+    def placeholder(
+        self, dtype: DTypeSpec, shape: Sequence[int | None] | None = None, *, name: str | None = None
+    ) -> Output:
+        """A tensor to feed. None in `shape` allows any size there, and None for `shape` any rank."""
+        refuse_in_body(self, "add a placeholder")
+        output: Output = self.op("Placeholder", dtype=dtype, shape=shape, name=name)
+        return output
+
+    def constant(self, value: Any, dtype: "DTypeSpec | None" = None, *, name: str | None = None) -> Output:
+        """A copy of `value`. Without `dtype`, an array keeps its own, an int is int32 and a float float32."""
+        return _builder.add_constant(self, value, dtype, name)
+
+    def variable(
+        self,
+        initial_value: Any,
+        dtype: "DTypeSpec | None" = None,
+        *,
+        name: str | None = None,
+        device: str | None = None,
+    ) -> _graph_variable.Variable:
+        """A tensor whose value each session keeps between runs. Run its `initializer` first."""
+        refuse_in_body(self, "add a variable")
+        return _graph_variable.add_variable(self, initial_value, dtype, name, device)
+
+    def initializer(self, *, name: str | None = None) -> Operation:
+        """A new operation that initializes every variable that `variable` has added so far."""
+        return _graph_variable.add_initializer(self, name)
+
+    def name_scope(self, name: str) -> contextlib.AbstractContextManager[str]:
+        """Put "name/" before the names that this task or thread adds in the block, numbered if it was used before.
+
+        The block is given the full scope, which ends in "/". Pass that to enter the same scope again.
+        """
+        graph = building_graph(self)
+        with graph._lock:
+            return graph._names.enter_scope(name)
+
+    def gradients(self, ys: Any, xs: Any, grad_ys: Any = None) -> list[Any]:
+        """For each of `xs`, the gradient of the sum of `ys`, or None if they do not depend on it.
+
+        `grad_ys` weights the elements of each of `ys`.
+        """
+        return _gradients.add_gradients(self, ys, xs, grad_ys)
+
+    def while_loop(
+        self, cond: Callable[..., Any], body: Callable[..., Any], loop_vars: Any, *, name: str | None = None
+    ) -> Any:
+        """The last `loop_vars` of `while cond(*loop_vars): loop_vars = body(*loop_vars)`, run in TensorFlow.
+
+        Both are called now, to build their operations, and again if `body` changes a static shape.
+        """
+        return _control_flow.add_while(self, cond, body, loop_vars, name)
+
+    def cond(
+        self, pred: Any, true_fn: Callable[[], Any], false_fn: Callable[[], Any], *, name: str | None = None
+    ) -> Any:
+        """The results of `true_fn` if `pred`, else of `false_fn`. Both are built now, and a run executes one."""
+        return _control_flow.add_cond(self, pred, true_fn, false_fn, name)
+
+    def to_function(self, name: str, inputs: Any, outputs: Any) -> Function:
+        """The operations that compute `outputs` from `inputs`. An `Operation` among `outputs` is run for its effect."""
+        return _graph_functions.to_function(self, name, inputs, outputs)
 
     def to_graph_def(self) -> bytes:
         """The serialized GraphDef."""
-        data = call_for_bytes(blocking.TF_GraphToGraphDef, self._pointer)
+        with self._lock:
+            data = call_for_bytes(blocking.TF_GraphToGraphDef, self._pointer)
         if HIDDEN_PREFIX.encode() not in data:
             return data
         graph_def = _protos.GraphDef.FromString(data)
@@ -123,6 +213,10 @@ class Graph:
         if reference.graph is not self:
             raise InvalidArgumentError(f"{role} {reference.name!r} belongs to another graph.")
         return reference
+
+    def _scratch(self) -> "Graph":
+        """An empty graph, for the modules that this one imports."""
+        return Graph()
 
     def _extension(self, kind: type[_T]) -> _T:
         """State that a higher layer keeps for this graph. It must not refer to the graph."""

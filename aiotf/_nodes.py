@@ -3,15 +3,13 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from aiotf._operation import Operation, Output
-from aiotf._prototypes import Port
+from aiotf._operation import HIDDEN_PREFIX, Operation, Output, ports
 from aiotf.native import blocking, call, quick
 
 if TYPE_CHECKING:
     from aiotf._graph import Graph
 
-# Nodes under this prefix are aiotf's own. They only consume the user's, and no view of a graph shows them.
-HIDDEN_PREFIX = "aiotf_internal/"
+__all__ = ["HIDDEN_PREFIX", "add_node"]
 
 
 def add_node(
@@ -31,7 +29,7 @@ def add_node(
             if isinstance(operand, Output):
                 quick.TF_AddInput(description, operand._port)
             else:
-                quick.TF_AddInputList(description, (Port * len(operand))(*(o._port for o in operand)), len(operand))
+                quick.TF_AddInputList(description, ports(operand), len(operand))
         for control in control_inputs:
             quick.TF_AddControlInput(description, control._pointer)
         if device:

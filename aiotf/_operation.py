@@ -4,14 +4,23 @@ Both are light views that hold their graph. The graph holds none of them, so it 
 """
 
 import ctypes
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
 
+from aiotf import _protos
+from aiotf._attrs import decode_attr
 from aiotf._dtypes import DType, Shape, from_native
+from aiotf._function_library import find_function
+from aiotf._operators import Operators
 from aiotf._prototypes import Port
+from aiotf.errors import UnimplementedError
 from aiotf.native import blocking, call, call_for_bytes, quick
 
 if TYPE_CHECKING:
     from aiotf._graph import Graph
+
+# Nodes under this prefix are aiotf's own. They only consume the user's, and no view of a graph shows them.
+HIDDEN_PREFIX = "aiotf_internal/"
 
 
 class Operation:
@@ -43,9 +52,9 @@ class Operation:
 
     @property
     def inputs(self) -> tuple["Output", ...]:
-        ports = (Port * quick.TF_OperationNumInputs(self._pointer))()
-        quick.TF_OperationAllInputs(self._pointer, ports, len(ports))
-        return tuple(Output(Operation(self._graph, port.operation), port.index) for port in ports if port.operation)
+        found = (Port * quick.TF_OperationNumInputs(self._pointer))()
+        quick.TF_OperationAllInputs(self._pointer, found, len(found))
+        return tuple(Output(Operation(self._graph, port.operation), port.index) for port in found if port.operation)
 
     @property
     def outputs(self) -> tuple["Output", ...]:
@@ -56,6 +65,24 @@ class Operation:
         pointers = (ctypes.c_void_p * quick.TF_OperationNumControlInputs(self._pointer))()
         quick.TF_OperationGetControlInputs(self._pointer, pointers, len(pointers))
         return tuple(Operation(self._graph, pointer) for pointer in pointers)
+
+    @property
+    def control_outputs(self) -> tuple["Operation", ...]:
+        """The operations that have this one as a control input, sorted by name."""
+        with self._graph._lock:
+            pointers = (ctypes.c_void_p * quick.TF_OperationNumControlOutputs(self._pointer))()
+            quick.TF_OperationGetControlOutputs(self._pointer, pointers, len(pointers))
+        return _visible(self._graph, pointers)
+
+    @property
+    def attrs(self) -> dict[str, Any]:
+        """Every attribute, defaults included, as a value that `Graph.op` takes."""
+        attrs = _protos.NodeDef.FromString(self.to_node_def()).attr
+        graph = self._graph
+        return {
+            key: decode_attr(attrs[key], f"Attribute {key!r} of {self._name!r}", lambda f: find_function(graph, f) or f)
+            for key in sorted(attrs)
+        }
 
     def to_node_def(self) -> bytes:
         """The serialized NodeDef."""
@@ -68,16 +95,18 @@ class Operation:
         return hash(self._pointer)
 
     def __repr__(self) -> str:
-        return f"<aiotf.Operation {self._name!r} type={self.type}>"
+        device = f" device={self.device!r}" if self.device else ""
+        return f"<aiotf.Operation {self._name!r} type={self.type}{device}>"
 
 
-class Output:
+class Output(Operators):
     """One output of an operation: a tensor to fetch, feed or build on. Get one from `graph["name:0"]`."""
 
-    __slots__ = ("_index", "_op")
+    __slots__ = ("_dtype", "_index", "_op")
 
-    def __init__(self, op: Operation, index: int) -> None:
+    def __init__(self, op: Operation, index: int, dtype: DType | None = None) -> None:
         self._op = op
+        self._dtype = dtype
         self._index = index
 
     @property
@@ -98,7 +127,9 @@ class Output:
 
     @property
     def dtype(self) -> DType:
-        return from_native(quick.TF_OperationOutputType(self._port), repr(self.name))
+        if self._dtype is None:
+            self._dtype = from_native(quick.TF_OperationOutputType(self._port), repr(self.name))
+        return self._dtype
 
     @property
     def shape(self) -> Shape:
@@ -114,8 +145,25 @@ class Output:
         return graph._shapes[key]
 
     @property
+    def consumers(self) -> tuple[Operation, ...]:
+        """The operations that take this as an input, each once, sorted by name."""
+        graph = self._op._graph
+        with graph._lock:
+            found = (Port * quick.TF_OperationOutputNumConsumers(self._port))()
+            quick.TF_OperationOutputConsumers(self._port, found, len(found))
+        return _visible(graph, (port.operation for port in found))
+
+    @property
     def _port(self) -> Port:
         return Port(self._op._pointer, self._index)
+
+    def _as_resource(self) -> "Output":
+        """What stands for this where an op wants a resource."""
+        return self
+
+    def _in_body(self) -> "Output":
+        """What stands for this inside a loop or a branch."""
+        return self
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Output) and other._op == self._op and other._index == self._index
@@ -124,4 +172,17 @@ class Output:
         return hash((self._op._pointer, self._index))
 
     def __repr__(self) -> str:
-        return f"<aiotf.Output {self.name!r} dtype={self.dtype} shape={self.shape}>"
+        try:
+            dtype = str(self.dtype)
+        except UnimplementedError:
+            dtype = "unsupported"
+        return f"<aiotf.{type(self).__name__} {self.name!r} dtype={dtype} shape={self.shape}>"
+
+
+def ports(outputs: Sequence[Output]) -> "ctypes.Array[Port]":
+    return (Port * len(outputs))(*[output._port for output in outputs])
+
+
+def _visible(graph: "Graph", pointers: Iterable[int]) -> tuple[Operation, ...]:
+    operations = sorted((Operation(graph, pointer) for pointer in set(pointers)), key=lambda found: found.name)
+    return tuple(operation for operation in operations if not operation.name.startswith(HIDDEN_PREFIX))

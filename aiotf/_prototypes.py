@@ -3,7 +3,7 @@
 Pointers of every type travel as plain integers.
 """
 
-from ctypes import Structure, c_char_p, c_int, c_int64, c_size_t, c_void_p
+from ctypes import Structure, c_char_p, c_int, c_int64, c_size_t, c_ubyte, c_void_p
 from typing import Any
 
 from aiotf._eager_prototypes import EAGER_PROTOTYPES
@@ -49,12 +49,16 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "TF_StringGetSize": (c_size_t, P),
     # The registry of ops
     "TF_GetAllOpList": (P,),
+    "TF_GetRegisteredKernelsForOp": (P, c_char_p, STATUS),
     "TF_LoadLibrary": (P, c_char_p, STATUS),
     # Graphs
     "TF_NewGraph": (P,),
     "TF_DeleteGraph": (None, P),
     "TF_NewImportGraphDefOptions": (P,),
     "TF_DeleteImportGraphDefOptions": (None, P),
+    "TF_ImportGraphDefOptionsSetPrefix": (None, P, c_char_p),
+    "TF_ImportGraphDefOptionsAddInputMapping": (None, P, c_char_p, c_int, Port),
+    "TF_ImportGraphDefOptionsRemapControlDependency": (None, P, c_char_p, P),
     "TF_GraphImportGraphDef": (None, P, P, P, STATUS),
     "TF_GraphToGraphDef": (None, P, P, STATUS),
     "TF_GraphOperationByName": (P, P, c_char_p),
@@ -62,6 +66,17 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "TF_GraphGetTensorNumDims": (c_int, P, Port, STATUS),
     "TF_GraphGetTensorShape": (None, P, Port, P, c_int, STATUS),
     "TF_GraphGetOpDef": (None, P, c_char_p, P, STATUS),
+    "TF_GetHandleShapeAndType": (P, P, Port),
+    "TF_SetHandleShapeAndType": (None, P, Port, c_char_p, c_size_t, STATUS),
+    "TF_AddGradients": (None, P, P, c_int, P, c_int, P, STATUS, P),
+    # Functions
+    "TF_GraphToFunctionWithControlOutputs": (
+        *(P, P, c_char_p, c_ubyte),
+        *(c_int, P, c_int, P, c_int, P, P),  # the body, inputs and outputs
+        *(c_int, P, P, P, c_char_p, STATUS),
+    ),
+    "TF_FunctionImportFunctionDef": (P, c_char_p, c_size_t, STATUS),
+    "TF_GraphCopyFunction": (None, P, P, P, STATUS),
     "TF_GraphNumFunctions": (c_int, P),
     "TF_GraphGetFunctions": (c_int, P, P, c_int, STATUS),
     "TF_FunctionToFunctionDef": (None, P, P, STATUS),
@@ -83,6 +98,10 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "TF_OperationAllInputs": (None, P, P, c_int),
     "TF_OperationNumControlInputs": (c_int, P),
     "TF_OperationGetControlInputs": (c_int, P, P, c_int),
+    "TF_OperationNumControlOutputs": (c_int, P),
+    "TF_OperationGetControlOutputs": (c_int, P, P, c_int),
+    "TF_OperationOutputNumConsumers": (c_int, Port),
+    "TF_OperationOutputConsumers": (c_int, Port, P, c_int),
     "TF_OperationToNodeDef": (None, P, P, STATUS),
     # Sessions
     "TF_NewSessionOptions": (P,),

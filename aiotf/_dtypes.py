@@ -10,8 +10,8 @@ from numpy.typing import DTypeLike
 from aiotf._messages import suggestion
 from aiotf.errors import InvalidArgumentError, UnimplementedError
 
-Array: TypeAlias = "np.ndarray[Any, np.dtype[Any]]"
-Shape: TypeAlias = "tuple[int | None, ...] | None"
+Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
+Shape: TypeAlias = tuple[int | None, ...] | None
 
 
 class DType(enum.IntEnum):

@@ -55,20 +55,23 @@ class Lifetime(Ledger):
         """Close and wait until the resource is freed. If the wait is cancelled, abort."""
         if in_unsafe_fork():
             return  # the resource is the parent's
-        closer = Ticket()
         try:
-            with LOCK:
-                closer.done = self.freed.is_set()
-                if not closer.done:
-                    self._closers.append(closer)
-                self.close()
-            await wait(closer)
+            self.close()
+            await self.wait_freed()
         except GeneratorExit:
             defer(self.abort)
             raise
         except BaseException:
             self.abort()
             raise
+
+    async def wait_freed(self) -> None:
+        closer = Ticket()
+        with LOCK:
+            closer.done = self.freed.is_set()
+            if not closer.done:
+                self._closers.append(closer)
+        await wait(closer)
 
     def drained(self) -> None:
         free, self._free, self._interrupt = self._free, None, None

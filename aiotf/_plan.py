@@ -21,18 +21,19 @@ from aiotf.native import BorrowedBuffer, buffer_bytes, new_buffer
 class Feed:
     """What one fed tensor accepts."""
 
-    __slots__ = ("_accepted_shape", "dtype", "label", "shape")
+    __slots__ = ("_accepted_shape", "_checks_shape", "dtype", "label", "shape")
 
     def __init__(self, output: Output, check_shapes: bool, label: str = "") -> None:
         self.label = label or f"The feed {output.name!r}"
         self.dtype: DType = output.dtype
-        self.shape: Shape = output.shape if check_shapes else None
+        self.shape: Shape = output.shape
+        self._checks_shape = check_shapes
         self._accepted_shape: tuple[int, ...] | None = None
 
     def convert(self, value: Any) -> Array:
         array = to_array(value, self.dtype, self.label)
         shape = array.shape
-        if shape != self._accepted_shape:
+        if shape != self._accepted_shape and self._checks_shape:
             check_shape(shape, self.shape, self.label)
             self._accepted_shape = shape
         return array
@@ -62,10 +63,10 @@ class Plan:
         fetches: Sequence[Output],
         targets: Sequence[Operation],
     ) -> None:
-        self._feed_names = [feed.name for feed in feeds]
+        self.feed_names = [feed.name for feed in feeds]
         self._feed_dtypes = [feed.dtype for feed in feeds]
         if len(set(feeds)) < len(feeds):
-            twice = next(name for name in self._feed_names if self._feed_names.count(name) > 1)
+            twice = next(name for name in self.feed_names if self.feed_names.count(name) > 1)
             raise InvalidArgumentError(f"{twice!r} is fed more than once.")
         for fetch in fetches:
             require_readable(fetch.dtype, f"The fetch {fetch.name!r}")
@@ -145,7 +146,7 @@ class Plan:
     def _elements(self) -> tuple[list[Output], list[Output], list[Operation]]:
         graph = self.runtime.graph
         return (
-            [graph[name] for name in self._feed_names],
+            [graph[name] for name in self.feed_names],
             [graph[name] for name in self._fetch_names],
             [graph[name] for name in self._target_names],
         )

@@ -43,6 +43,7 @@ class Job(Ticket):
     abandoned = False
     stopped = False
     blocked = False
+    weight = 1  # how much of `max_queue` it takes while queued
     # Frees an answer that owns something, if nobody takes it. It must be quick.
     discard: Callable[[Any], object] | None = None
     _on_stop: Callable[[], object] | None = None
@@ -81,7 +82,7 @@ class Job(Ticket):
         self.owner.jobs.add(self)
         pool = self.pool
         pool.ledger.jobs.add(self)
-        pool.waiting += 1
+        pool.waiting += self.weight
 
     def withdraw(self) -> None:
         """Under LOCK: take the job out of the queue that it waits in."""
@@ -133,7 +134,7 @@ class Job(Ticket):
             return
         if self.state == QUEUED:
             self.withdraw()
-            self.pool.waiting -= 1
+            self.pool.waiting -= self.weight
             self.args = ()
             self.error = reason
             self.retire()
@@ -254,7 +255,7 @@ class Pool:
                 if self.queue and self.free_workers() > 0:
                     job = self.queue.popitem(False)[0]
                     job.state = RUNNING
-                    self.waiting -= 1
+                    self.waiting -= job.weight
                     self._running += 1
                     if self.queue:
                         self.wake()

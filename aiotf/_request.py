@@ -31,7 +31,7 @@ class Request:
         operations = dict.fromkeys(element.op if isinstance(element, Output) else element for element in run)
         self.plan = Plan(runtime, fed, outputs, list(operations))
         self.feeds = [Feed(output, check_shapes) for output in fed]
-        self.output_labels = [f"The fetch {output.name!r}" for output in outputs]
+        self.output_names = [output.name for output in outputs]
         self._gaps = [position for position, element in enumerate(fetched) if isinstance(element, Operation)]
 
     def convert(self, values: Sequence[Any]) -> list[Array]:

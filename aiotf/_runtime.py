@@ -66,11 +66,12 @@ class Runtime:
                     self._own(call(blocking.TF_NewSession, self.graph._pointer, options, context=context))
 
     def load(self, folder: Path, tags: Sequence[str]) -> None:
+        """Open on a SavedModel's graph, with its variables restored."""
         graph = Graph()
         names = (ctypes.c_char_p * len(tags))(*(c_string("A tag", tag) for tag in tags))
         with self._options() as options:
             arguments = (options, None, os.fsencode(folder), names, len(names), graph._pointer, None)
-            self._own(call(blocking.TF_LoadSessionFromSavedModel, *arguments))
+            self._own(call(blocking.TF_LoadSessionFromSavedModel, *arguments, context=f"Cannot load {folder}"))
         self._graph = graph
 
     def list_devices(self, job: Job) -> list[Device]:

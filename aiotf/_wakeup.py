@@ -8,7 +8,7 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
 
 import anyio
@@ -211,3 +211,14 @@ async def _wait_on_trio(ticket: Ticket) -> None:
                 await lowlevel.wait_task_rescheduled(sleeper.abort)
     finally:
         sleeper._done = True  # a task that is not asleep here must never be rescheduled
+
+
+def notify_all(tickets: Sequence[Ticket]) -> None:
+    """As `notify` on each, with one wake-up if they share a loop: that hands the GIL over, and the loop with it."""
+    sleeping = [ticket for ticket in tickets if ticket.sleeper is not None]
+    if sleeping:
+        mailbox = sleeping[0].mailbox
+        together = [ticket.sleeper for ticket in sleeping if ticket.mailbox is mailbox]
+        if not mailbox.post(together) or len(together) < len(sleeping):  # type: ignore[arg-type]
+            for ticket in sleeping:
+                ticket.notify()

@@ -1,22 +1,30 @@
 """Runs a graph."""
 
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from aiotf._batching import Batching
+from aiotf._callable import SessionCallable
 from aiotf._config import parse_message
 from aiotf._devices import Device
 from aiotf._fetches import feed_pairs, flatten
 from aiotf._graph import Graph
 from aiotf._lifetime import Closeable
+from aiotf._op_libraries import OpLibraries
+from aiotf._operation import Operation, Output
 from aiotf._plan import RunOptions
-from aiotf._pool import Job, chores, fork_error, in_unsafe_fork
+from aiotf._pool import NO_OWNER, Job, chores, fork_error, in_unsafe_fork
 from aiotf._request import Request
 from aiotf._runtime import Runtime
+from aiotf._saved_model import Source, Tags, open_saved_model
 from aiotf._wakeup import wait
 from aiotf.errors import InvalidArgumentError
 from aiotf.executor import Executor, executor_or_default
 
 __all__ = ["Session"]
+
+_FULL_TRACE = 3
 
 
 class Session(Closeable):
@@ -43,6 +51,37 @@ class Session(Closeable):
             )
         executor = executor_or_default(executor)
         self._attach(Runtime(graph, executor._pool, config, target, "session"), executor, check_shapes)
+
+    @classmethod
+    async def from_saved_model(
+        cls,
+        path: str | os.PathLike[str],
+        *,
+        tags: Tags = None,
+        config: Any = None,
+        target: str = "",
+        executor: Executor | None = None,
+        op_libraries: OpLibraries = (),
+        check_shapes: bool = True,
+        timeout: float | None = None,
+    ) -> "Session":
+        """A session on a SavedModel's graph, with its variables restored. See `Model.load` for the arguments."""
+        workers = executor_or_default(executor)
+        source = Source(path, tags, config, target, op_libraries)
+
+        def load(job: Job) -> Session:
+            return cls._adopt(open_saved_model(job, source, workers._pool, "session").runtime, workers, check_shapes)
+
+        job = Job(workers._pool, NO_OWNER, load)
+        job.discard = lambda session: session._lifetime.abort()
+        session: Session = await wait(job, timeout)
+        return session
+
+    @classmethod
+    def _adopt(cls, runtime: Runtime, executor: Executor, check_shapes: bool) -> "Session":
+        session = cls.__new__(cls)
+        session._attach(runtime, executor, check_shapes)
+        return session
 
     def _attach(self, runtime: Runtime, executor: Executor, check_shapes: bool) -> None:
         self._runtime = runtime
@@ -90,6 +129,19 @@ class Session(Closeable):
         job = Job(self._runtime.pool, self._lifetime, self._run, fetches, feed_dict, targets, run_options)
         return await wait(job, timeout), run_options.metadata
 
+    def make_callable(
+        self, fetches: Any, feed_list: Iterable[Any] = (), *, targets: Any = (), batching: Batching | None = None
+    ) -> SessionCallable:
+        """Resolve a run once. Await the result with one value for each of `feed_list`."""
+        if in_unsafe_fork():
+            raise fork_error()
+        if self._lifetime.closing:
+            raise self._lifetime.refusal()
+        fetched: list[Any] = []
+        rebuild = flatten(fetches, fetched)
+        feeds = [feed_list] if isinstance(feed_list, (str, Output, Operation)) else list(feed_list or ())
+        return SessionCallable(self, self._request(feeds, fetched, _flat(targets)), rebuild, batching)
+
     async def list_devices(self, *, timeout: float | None = None) -> list[Device]:
         runtime = self._runtime
         devices: list[Device] = await wait(Job(runtime.pool, self._lifetime, runtime.list_devices), timeout)
@@ -111,15 +163,12 @@ class Session(Closeable):
     def _run(self, job: Job, fetches: Any, feed_dict: Any, targets: Any, options: RunOptions | None) -> Any:
         fetched: list[Any] = []
         rebuild = flatten(fetches, fetched)
-        run: list[Any] = []
-        if targets is not None:
-            flatten(targets, run)
         if feed_dict is None:
             feed_dict = {}
         elif not isinstance(feed_dict, (dict, Mapping)):
             raise InvalidArgumentError(f"feed_dict must map tensors to values; got a {type(feed_dict).__qualname__}.")
         pairs = [pair for key, value in list(feed_dict.items()) for pair in feed_pairs(key, value)]
-        request = self._request([key for key, _ in pairs], fetched, run)
+        request = self._request([key for key, _ in pairs], fetched, _flat(targets))
         results = request.plan.run(job, request.convert([value for _, value in pairs]), options)
         return request.shape_results(rebuild, results)
 
@@ -137,7 +186,11 @@ class Session(Closeable):
         return request
 
 
-_FULL_TRACE = 3
+def _flat(targets: Any) -> list[Any]:
+    leaves: list[Any] = []
+    if targets is not None:
+        flatten(targets, leaves)
+    return leaves
 
 
 def _names(graph: Graph, references: Iterable[Any], role: str) -> tuple[str, ...]:

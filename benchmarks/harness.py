@@ -1,6 +1,7 @@
 """Measures contenders in turns, so that a change in the machine's speed hits them all alike."""
 
 import asyncio
+import itertools
 import os
 import statistics
 import time
@@ -11,8 +12,6 @@ from typing import Any
 
 import anyio
 import numpy as np
-
-os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
 ROUNDS = int(os.environ.get("BENCH_ROUNDS", "7"))
 SECONDS = float(os.environ.get("BENCH_SECONDS", "0.5"))
@@ -94,6 +93,6 @@ def against(ratio: float, goal: float) -> str:
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    for row in [header, ["---"] * len(header), *rows]:
-        print("| " + " | ".join(map(str, row)) + " |")
+    for row in itertools.chain([header, ["---"] * len(header)], rows):
+        print("| " + " | ".join(map(str, row)) + " |", flush=True)
     print(flush=True)

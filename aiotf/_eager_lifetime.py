@@ -1,0 +1,80 @@
+"""How an eager context closes: after its queues, and without waiting for ever on a blocked op."""
+
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from aiotf._eager_cancel import Canceller
+from aiotf._lifetime import Lifetime
+from aiotf._pool import LOCK, RUNNING, Job, chore, in_unsafe_fork
+
+if TYPE_CHECKING:
+    from aiotf._eager_queue import OpQueue
+
+_STUCK_AFTER_SECONDS = 0.5
+_POLL_SECONDS = 0.002
+# Of one CPU. A process that uses less is not running a function's loop.
+_IDLE_LOAD = 0.3
+
+
+class ContextLifetime(Lifetime):
+    def __init__(self, free: Callable[[], object]) -> None:
+        super().__init__("eager context", free)
+        self.queues: set[OpQueue] = set()
+        self.cancellers: dict[Job, Canceller] = {}  # of the ops that run outside any queue
+        self._guard: Job | None = None
+
+    def close(self) -> None:
+        with LOCK:
+            if in_unsafe_fork():
+                return
+            if not self.closing and self._has_work():
+                self._guard = chore(self._stop_stuck_ops, owner=self)
+            super().close()
+            for queue in list(self.queues):
+                queue.lifetime.close()
+
+    def abort(self) -> None:
+        with LOCK:
+            for queue in list(self.queues):
+                queue.lifetime.abort()
+            super().abort()
+
+    def drained(self) -> None:
+        # Executors must be deleted before their context.
+        if not self.queues:
+            super().drained()
+
+    def forget(self, queue: "OpQueue") -> None:
+        """The queue has deleted its executor."""
+        with LOCK:
+            self.queues.remove(queue)
+            if self.closing and not self.jobs:
+                self.drained()
+
+    def _has_work(self) -> bool:
+        return any(job is not self._guard for job in self.jobs) or any(queue.lifetime.jobs for queue in self.queues)
+
+    def _stop_stuck_ops(self) -> None:
+        """A closing context takes no new op. So if all that runs waits for another op, it would wait for ever."""
+        suspects: set[Canceller | None] = set()
+        since = cpu_since = 0.0
+        while True:
+            with LOCK:
+                if self.aborted or not self._has_work():
+                    return
+                jobs = [job for job in self.jobs if job.state == RUNNING and job is not self._guard]
+                running = {self.cancellers.get(job) for job in jobs}
+                running.update(*(queue.running() for queue in self.queues))
+            now, cpu = time.monotonic(), time.process_time()
+            waiting = [canceller for canceller in running if canceller is not None and canceller.waits_for_peer]
+            if running != suspects or len(waiting) < len(running):
+                suspects, since, cpu_since = running, now, cpu
+            elif now - since >= _STUCK_AFTER_SECONDS:
+                idle = cpu - cpu_since < _IDLE_LOAD * (now - since)
+                if idle or not any(canceller.computes for canceller in waiting):
+                    for canceller in waiting:
+                        canceller.found_stuck = True
+                        canceller.cancel()
+                since, cpu_since = now, cpu
+            time.sleep(_POLL_SECONDS)

@@ -1,0 +1,108 @@
+"""One TFE_Execute, prepared for all the calls that share an op, its attributes and a device."""
+
+import ctypes
+import re
+import uuid
+from collections.abc import Sequence
+from typing import Any
+
+from aiotf import _protos
+from aiotf._binder import Binding, OpSpec
+from aiotf._dtypes import DType
+from aiotf._eager_cancel import Canceller
+from aiotf._eager_functions import functions_in
+from aiotf._eager_runtime import EagerRuntime
+from aiotf._eager_tensor import Tensor
+from aiotf._function import Function
+from aiotf._traits import Traits
+from aiotf.native import blocking, check, quick, thread_status
+
+# A variable of this name is private to its handle, and is freed with it.
+_ANONYMOUS = b"cd2c89b7-88b7-44c8-ad83-06c2a9158347"
+# Blocking ops that get on without another op's help.
+_SELF_DRIVEN = re.compile(r".*(Iterator|Dataset).*|Batch|BatchFunction|Unbatch")
+_MOST_PLANS = 4096
+_LARGEST_KEPT_BYTES = 4096
+
+
+class Plan:
+    def __init__(self, runtime: EagerRuntime, target: Any, spec: OpSpec, binding: Binding, device: str | None) -> None:
+        self.label = spec.name
+        self.output_dtypes = binding.output_dtypes
+        self._device = None if device is None else device.encode()
+        self._new_outputs = ctypes.c_void_p * len(self.output_dtypes)
+        # The inputs' devices -> the outputs' placements, as TensorFlow chose them before.
+        self.placements: dict[tuple[str, ...], list[tuple[str, str]]] = {}
+
+        traits = Traits({spec.name})
+        names: dict[Function, str] = {}
+        for function in (target, *binding.functions) if isinstance(target, Function) else binding.functions:
+            names[function], inner = runtime.functions.register(runtime.pointer, function)
+            traits.op_types |= inner.op_types
+        self._name = names.get(target, spec.name).encode()
+        self.blocks = traits.blocks
+        self.can_stop = spec.is_stateful or self.blocks or bool(names)
+        self._waits_for_peer = Traits({name for name in traits.op_types if not _SELF_DRIVEN.fullmatch(name)}).blocks
+        self._computes = bool(names)
+
+        # TensorFlow infers the rest from single inputs. Lists are added item by item, which tells it nothing.
+        attrs = {name: data for name, data in binding.attrs.items() if spec.takes_lists or name in binding.given}
+        called = iter(binding.functions)
+        for name, data in attrs.items():
+            if name in spec.attrs and "func" in spec.attrs[name].type:
+                value = _protos.AttrValue.FromString(data)
+                for reference in functions_in(value):
+                    reference.name = names[next(called)]
+                attrs[name] = value.SerializeToString()
+        self.reusable = sum(map(len, attrs.values())) <= _LARGEST_KEPT_BYTES
+        # All resources with an empty name would be one and the same.
+        if "shared_name" in spec.attrs and DType.resource in self.output_dtypes:
+            given = _protos.AttrValue.FromString(attrs.get("shared_name", b"")).s
+            if not given:
+                shared_name = _ANONYMOUS if spec.name == "VarHandleOp" else uuid.uuid4().hex.encode()
+                attrs["shared_name"] = _protos.AttrValue(s=shared_name).SerializeToString()
+                self.reusable &= shared_name is _ANONYMOUS
+        self._attrs = [(name.encode(), data, len(data)) for name, data in attrs.items()]
+
+    def new_canceller(self) -> Canceller:
+        return Canceller(self._waits_for_peer, self._computes)
+
+    def launch(
+        self, runtime: EagerRuntime, inputs: Sequence[Tensor], outputs: Sequence[Tensor], canceller: Canceller | None
+    ) -> int:
+        """Run the op, or queue it if the thread has an async executor, and give `outputs` their handles."""
+        status = thread_status()
+        op = quick.TFE_NewOp(runtime.pointer, self._name, status)
+        if not op:
+            check(status, self.label)
+        try:
+            # Before the inputs: an attribute keeps its first value, and adding an input sets some.
+            for name, data, size in self._attrs:
+                quick.TFE_OpSetAttrValueProto(op, name, data, size, status)
+            if self._device is not None:
+                quick.TFE_OpSetDevice(op, self._device, status)
+            if canceller is not None:
+                quick.TFE_OpSetCancellationManager(op, canceller.pointer, status)
+            for tensor in inputs:
+                quick.TFE_OpAddInput(op, tensor._pointer, status)
+            pointers = self._new_outputs()
+            blocking.TFE_Execute(op, pointers, ctypes.byref(ctypes.c_int(len(outputs))), status)
+        finally:
+            quick.TFE_DeleteOp(op)
+        if quick.TF_GetCode(status):
+            check(status, self.label)
+        for tensor, pointer in zip(outputs, pointers):  # noqa: B905  # strict= is slow
+            tensor._own(pointer, status)
+        return status
+
+
+def plan_for(runtime: EagerRuntime, target: Any, spec: OpSpec, binding: Binding, device: str | None) -> Plan:
+    plans = runtime.plans
+    plan: Plan | None = plans.get((binding, device))
+    if plan is None:
+        plan = Plan(runtime, target, spec, binding, device)
+        if plan.reusable:
+            if len(plans) >= _MOST_PLANS:
+                plans.clear()
+            plans[binding, device] = plan
+    return plan

@@ -1,0 +1,204 @@
+"""Runs ops one at a time, with no graph."""
+
+import reprlib
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from types import TracebackType
+from typing import Any
+
+from aiotf._checks import require_count
+from aiotf._devices import Device
+from aiotf._dtypes import DTypeSpec
+from aiotf._eager_call import make_tensor, make_variable, ops_to_await, run_op, tensors_among
+from aiotf._eager_pending import ParkedJob
+from aiotf._eager_queue import OpQueue
+from aiotf._eager_runtime import EagerRuntime
+from aiotf._eager_tensor import Tensor
+from aiotf._eager_variable import Variable
+from aiotf._function import Function
+from aiotf._lifetime import Closeable
+from aiotf._pool import Job, chores, fork_error, in_unsafe_fork
+from aiotf._wakeup import wait
+from aiotf.errors import InvalidArgumentError
+from aiotf.executor import Executor, executor_or_default
+
+__all__ = ["EagerContext", "Stream", "Tensor", "Variable"]
+
+
+class _Route:
+    """Where ops go: to a queue, or straight to a worker. A variable keeps the route of what made it."""
+
+    def __init__(self, runtime: EagerRuntime, queue: OpQueue | None, fallback: "_Route | None" = None) -> None:
+        self.runtime = runtime
+        self.queue = queue
+        self.lifetime = runtime.lifetime if queue is None else queue.lifetime
+        self._fallback = fallback
+
+    def run(
+        self, target: Any, inputs: Sequence[Any], attrs: Mapping[str, Any], device: Any, timeout: float | None
+    ) -> Awaitable[Any]:
+        if self.queue is not None:
+            return self.queue.run(target, inputs, attrs, device, timeout)
+        return wait(self.job(inputs, run_op, target, inputs, attrs, device), timeout)
+
+    def run_for_variable(self, *arguments: Any) -> Awaitable[Any]:
+        """A variable outlives the stream that made it."""
+        return (self._fallback if self._fallback is not None and self.lifetime.closing else self).run(*arguments)
+
+    def job(self, inputs: Sequence[Any], function: Callable[..., Any], *args: Any) -> Job:
+        """A call of `function(job, runtime, *args)` once the inputs are computed."""
+        runtime = self.runtime
+        if not runtime.lifetime.queues:
+            return Job(runtime.pool, self.lifetime, function, runtime, *args)
+        awaited = ops_to_await(tensors_among(inputs), None)
+        return ParkedJob(runtime.pool, self.lifetime, awaited, function, runtime, *args)
+
+
+class _Operations(Closeable):
+    """What a context and a stream share."""
+
+    _route: _Route
+
+    async def execute(
+        self,
+        op_type: str,
+        /,
+        *inputs: Any,
+        device: str | Device | None = None,
+        timeout: float | None = None,
+        **attrs: Any,
+    ) -> Any:
+        """Run a registered op, with its inputs in OpDef order and its attributes as keywords.
+
+        One output comes back bare, several as a tuple, and none as None. In async mode, this returns once the
+        op is queued.
+        """
+        if not isinstance(op_type, str):
+            hint = " Run a function with call()." if isinstance(op_type, Function) else ""
+            raise InvalidArgumentError(f"An op's type must be a name such as 'MatMul', not {op_type!r:.200}.{hint}")
+        return await self._route.run(op_type, inputs, attrs, device, timeout)
+
+    async def call(
+        self, function: Function, /, *inputs: Any, device: str | Device | None = None, timeout: float | None = None
+    ) -> Any:
+        """Run a function from `Graph.to_function` as one op."""
+        if type(function) is not Function:
+            raise InvalidArgumentError(f"call() takes a function from Graph.to_function, not {reprlib.repr(function)}.")
+        return await self._route.run(function, inputs, {}, device, timeout)
+
+    async def tensor(
+        self,
+        value: Any,
+        dtype: "DTypeSpec | None" = None,
+        *,
+        device: str | Device | None = None,
+        timeout: float | None = None,
+    ) -> Tensor:
+        """A tensor with a copy of `value`. It is never pending."""
+        tensor: Tensor = await wait(self._route.job([value], make_tensor, value, dtype, device), timeout)
+        return tensor
+
+    async def variable(
+        self,
+        value: Any,
+        dtype: "DTypeSpec | None" = None,
+        *,
+        device: str | Device | None = None,
+        timeout: float | None = None,
+    ) -> Variable:
+        """A variable that starts with `value`, and keeps its dtype and shape."""
+        job = self._route.job([value], make_variable, value, dtype, device, self._route.run_for_variable)
+        variable: Variable = await wait(job, timeout)
+        return variable
+
+    async def wait(self, *, timeout: float | None = None) -> None:
+        """Wait until every op queued here so far is done, or raise the error of the one that failed.
+
+        Cancelling the wait leaves the ops running. A context does not wait for its streams.
+        """
+        queue = self._route.queue
+        await (wait(Job(chores, self._lifetime, lambda job: None), timeout) if queue is None else queue.wait(timeout))
+
+    async def aclose(self) -> None:
+        """Refuse new ops, let those accepted finish, free, and raise a failure that nobody has heard of.
+
+        If cancelled, stop the ops instead.
+        """
+        await super().aclose()
+        if self._route.queue is not None and not in_unsafe_fork():
+            self._route.queue.raise_unreported()
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if kind is not None and issubclass(kind, Exception):
+            await super().aclose()  # an op's failure must not replace the block's own, so it is logged
+        else:
+            await super().__aexit__(kind, error, traceback)
+
+
+class EagerContext(_Operations):
+    """Owns tensors and variables, and runs ops on them, for any number of tasks, loops and threads at once.
+
+    With `async_mode`, ops are queued and run in order, and a caller waits when `max_pending` are unfinished.
+    `config` is a `Config` or a ConfigProto.
+    """
+
+    def __init__(
+        self,
+        *,
+        async_mode: bool = False,
+        config: Any = None,
+        executor: Executor | None = None,
+        max_pending: int = 128,
+    ) -> None:
+        if in_unsafe_fork():
+            raise fork_error()
+        self._max_pending = require_count("max_pending", max_pending, 1)
+        self._executor = executor_or_default(executor)  # kept from being collected, and so closed
+        self._runtime = runtime = EagerRuntime(self._executor._pool, config)
+        self._route = _Route(runtime, OpQueue(runtime, "eager context", self._max_pending) if async_mode else None)
+        self._lifetime = runtime.lifetime
+
+    @property
+    def async_mode(self) -> bool:
+        return self._route.queue is not None
+
+    def stream(self) -> "Stream":
+        """A queue of its own, in either mode. Use it with `async with`."""
+        return Stream(self)
+
+    async def list_devices(self, *, timeout: float | None = None) -> list[Device]:
+        runtime = self._runtime
+        await wait(Job(runtime.pool, self._lifetime, lambda job: runtime.open()), timeout)
+        return list(runtime.devices)
+
+    async def __aenter__(self) -> "EagerContext":
+        runtime = self._runtime
+        try:
+            # Not on the executor: entering a block should not wait for others' work.
+            await wait(Job(chores, self._lifetime, lambda job: runtime.open()))
+        except BaseException as error:
+            await self.__aexit__(type(error), error, None)
+            raise
+        return self
+
+    def __repr__(self) -> str:
+        return f"<aiotf.EagerContext async_mode={self.async_mode} {'closed' if self._lifetime.closing else 'open'}>"
+
+
+class Stream(_Operations):
+    """Queues ops as a context in async mode does, on an executor of its own. Get one from `EagerContext.stream`.
+
+    Its failure or cancellation reaches no op outside it. Its tensors belong to the context, and outlive it.
+    """
+
+    def __init__(self, context: EagerContext) -> None:
+        if in_unsafe_fork():
+            raise fork_error()
+        self._context = context  # kept from being collected, and so closed
+        queue = OpQueue(context._runtime, "stream", context._max_pending)
+        self._route = _Route(context._runtime, queue, fallback=context._route)
+        self._lifetime = queue.lifetime
+
+    def __repr__(self) -> str:
+        return f"<aiotf.eager.Stream {'closed' if self._lifetime.closing else 'open'}>"

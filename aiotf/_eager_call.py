@@ -10,7 +10,7 @@ from aiotf._eager_cancel import STUCK
 from aiotf._eager_pending import FINISHED, HANDED_OVER, Awaited
 from aiotf._eager_plan import Plan, plan_for
 from aiotf._eager_rules import check_functions, require_eager_op
-from aiotf._eager_runtime import EagerRuntime
+from aiotf._eager_runtime import TINY, EagerRuntime
 from aiotf._eager_tensor import Tensor, from_constant
 from aiotf._eager_variable import Run, Variable
 from aiotf._function import Function
@@ -110,7 +110,7 @@ def prepare(
     if spec is None:
         spec = runtime.specs[target] = require_eager_op(op_def(target))
     operands, binding = bind_call(spec, inputs, attrs)
-    if assigns_computed_tensor(spec, inputs):
+    if spec.is_stateful and assigns_computed_tensor(spec, inputs):
         inputs[1]._require_usable(runtime)
         _check_assigned_shape(inputs[0], inputs[1]._read_shape())
     if binding.functions:
@@ -155,6 +155,12 @@ def run_op(
     """Run an op to its end, on this worker."""
     plan, operands = prepare(runtime, target, inputs, attrs, device)
     tensors = as_tensors(runtime, operands, plan.label)
+    if plan.is_brief:
+        for tensor in tensors:
+            if tensor._weight != TINY:
+                break
+        else:
+            return plan.run_briefly(runtime, tensors)
     outputs = [Tensor(runtime, dtype) for dtype in plan.output_dtypes]
     if plan.can_stop:
         status = _run_stoppably(job, runtime, plan, tensors, outputs)

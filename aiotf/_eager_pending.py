@@ -48,6 +48,7 @@ class Pending:
     # What kept the op from being handed over.
     refusal: BaseException | None = None
     in_flight = False  # the watcher will see to its end
+    light = False  # a brief op on small tensors, as far as can be told before they are computed
     unwanted = False  # its caller was cancelled
     outputs: "Sequence[Tensor]" = ()
     sources: "Sequence[Pending]" = ()  # ops of other queues whose outputs it takes

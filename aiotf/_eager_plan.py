@@ -21,8 +21,18 @@ from aiotf.native import blocking, check, quick, thread_status
 _ANONYMOUS = b"cd2c89b7-88b7-44c8-ad83-06c2a9158347"
 # Blocking ops that get on without another op's help.
 _SELF_DRIVEN = re.compile(r".*(Iterator|Dataset).*|Batch|BatchFunction|Unbatch")
+# Each has one output, and does work that the sizes of its inputs bound, whatever their values. Fill does not.
+_BOUNDED = re.compile(
+    r"Abs|Add|AddV2|ArgM(ax|in)|BiasAdd|Cast|Ceil|Cos|(Real|Floor)?Div|(Not|Greater|Less)?Equal|Exp|ExpandDims|Floor"
+    r"|FloorMod|Greater|Identity|Less|Log|(Log)?Softmax|Logical(And|Not|Or)|MatMul|M(ax|in)(imum)?|Mean|Mul|Neg|Pow"
+    r"|Prod|Rank|Reciprocal|Relu|Reshape|Round|Rsqrt|Shape|Sigmoid|Sign|Sin|Size|Sqrt|Square|Squeeze|Sub|Sum|Tanh"
+    r"|SquaredDifference|Transpose|ZerosLike"
+)
 _MOST_PLANS = 4096
 _LARGEST_KEPT_BYTES = 4096
+# TFE_Execute writes the count back, which for these ops leaves it as it is.
+_ONE = ctypes.c_int(1)
+_ONE_OUTPUT = ctypes.addressof(_ONE)
 
 
 class Plan:
@@ -44,6 +54,9 @@ class Plan:
         self.can_stop = spec.is_stateful or self.blocks or bool(names)
         self._waits_for_peer = Traits({name for name in traits.op_types if not _SELF_DRIVEN.fullmatch(name)}).blocks
         self._computes = bool(names)
+        self._is_bounded = not names and runtime.sole_placement is not None and bool(_BOUNDED.fullmatch(spec.name))
+        # On tiny inputs it takes microseconds, less than handing the GIL over would. A first run makes the kernel.
+        self.is_brief = False
 
         # TensorFlow infers the rest from single inputs. Lists are added item by item, which tells it nothing.
         attrs = {name: data for name, data in binding.attrs.items() if spec.takes_lists or name in binding.given}
@@ -68,7 +81,12 @@ class Plan:
         return Canceller(self._waits_for_peer, self._computes)
 
     def launch(
-        self, runtime: EagerRuntime, inputs: Sequence[Tensor], outputs: Sequence[Tensor], canceller: Canceller | None
+        self,
+        runtime: EagerRuntime,
+        inputs: Sequence[Tensor],
+        outputs: Sequence[Tensor],
+        canceller: Canceller | None,
+        functions: Any = blocking,
     ) -> int:
         """Run the op, or queue it if the thread has an async executor, and give `outputs` their handles."""
         status = thread_status()
@@ -86,14 +104,34 @@ class Plan:
             for tensor in inputs:
                 quick.TFE_OpAddInput(op, tensor._pointer, status)
             pointers = self._new_outputs()
-            blocking.TFE_Execute(op, pointers, ctypes.byref(ctypes.c_int(len(outputs))), status)
+            functions.TFE_Execute(op, pointers, ctypes.byref(ctypes.c_int(len(outputs))), status)
         finally:
             quick.TFE_DeleteOp(op)
         if quick.TF_GetCode(status):
             check(status, self.label)
-        for tensor, pointer in zip(outputs, pointers):  # noqa: B905  # strict= is slow
+        for tensor, pointer in zip(outputs, pointers[:]):  # noqa: B905  # strict= is slow
             tensor._own(pointer, status)
+        self.is_brief = self._is_bounded
         return status
+
+    def run_briefly(self, runtime: EagerRuntime, inputs: Sequence[Tensor]) -> Tensor:
+        """`launch` in sync mode, cut down to what a brief op needs. It keeps the GIL."""
+        status = thread_status()
+        op = quick.TFE_NewOp(runtime.pointer, self._name, status)
+        for name, data, size in self._attrs:
+            quick.TFE_OpSetAttrValueProto(op, name, data, size, status)
+        for tensor in inputs:
+            quick.TFE_OpAddInput(op, tensor._pointer, status)
+        pointers = self._new_outputs()
+        quick.TFE_Execute(op, pointers, _ONE_OUTPUT, status)
+        quick.TFE_DeleteOp(op)
+        pointer = pointers[0]
+        if pointer is None:
+            check(status, self.label)
+        output = Tensor(runtime, self.output_dtypes[0])
+        output._own(pointer, status)
+        output._weigh(status)
+        return output
 
 
 def plan_for(runtime: EagerRuntime, target: Any, spec: OpSpec, binding: Binding, device: str | None) -> Plan:

@@ -5,6 +5,8 @@ op of a queue at a time. A watcher thread, which lives while any op is in flight
 waits. So no worker ever waits for a queued op, and a cancelled wait leaves nothing behind.
 """
 
+import itertools
+import operator
 import sys
 import threading
 import time
@@ -27,18 +29,20 @@ from aiotf._eager_call import (
 from aiotf._eager_cancel import STUCK, Canceller
 from aiotf._eager_pending import ACCEPTED, FINISHED, HANDED_OVER, Failure, ParkedJob, Pending
 from aiotf._eager_plan import Plan
-from aiotf._eager_runtime import EagerRuntime, OnExecutor
+from aiotf._eager_runtime import SMALL, EagerRuntime, OnExecutor
 from aiotf._eager_shortcut import Foreseen, devices_of, foresee, raise_if_cancelled
 from aiotf._eager_tensor import Tensor, from_constant
 from aiotf._lifetime import Lifetime
 from aiotf._pool import LOCK, NEW, RUNNING, Job, Ledger, Pool
 from aiotf._wakeup import wait
 from aiotf.errors import CancelledError, ClosedError, Error
-from aiotf.native import Handle, blocking, call, thread_status
+from aiotf.native import Handle, blocking, call, quick, thread_status
 
 # After so many ops without a pause, a producer waits for their hand-over, and other tasks get their turn.
 _LONGEST_STREAK = 32
 _EXECUTOR_NOTE = "\n\tEncountered when executing an operation using EagerExecutor"
+
+_is_light = operator.attrgetter("light")
 
 # Unbounded, or one queue's blocked op would hide the end of another's.
 _watchers = Pool(Ledger("pool of watchers"), workers=sys.maxsize)
@@ -252,8 +256,10 @@ class OpQueue:
             # After the canceller is set, so that a stop finds either that or an op that will not run.
             if job.stopped:
                 raise stopped_error(plan)
-            plan.launch(self.runtime, inputs, outputs, op.canceller)
+            # Queueing a brief op waits for nothing, whatever its inputs.
+            plan.launch(self.runtime, inputs, outputs, op.canceller, quick if plan.is_brief else blocking)
             queued = True
+            op.light = plan.is_brief and all(map(self._is_light_input, inputs))
             op.probe = outputs[0] if outputs else self._queue_marker()
         except Exception as error:
             if not queued and not job.detached and self._executor_is_well():
@@ -261,6 +267,10 @@ class OpQueue:
                     op.canceller.free()
                 raise
             op.refusal = error
+
+    def _is_light_input(self, tensor: Tensor) -> bool:
+        op = tensor._op
+        return tensor._weight <= SMALL if op is None else op.light and op.queue is self
 
     def _queue_marker(self) -> Tensor:
         """A tensor that is ready when all the ops before it are. TensorFlow can wait for a tensor, but not an op."""
@@ -287,12 +297,19 @@ class OpQueue:
     def _watch(self, job: Job) -> None:
         status, in_flight = thread_status(), self._in_flight
         while True:
-            op = in_flight[0]
-            failed = not _succeeds(op, status) and self._fail_all(op)
-            if op.canceller is not None:
-                op.canceller.free()
             with LOCK:
-                if not failed:
+                ops = list(itertools.takewhile(_is_light, in_flight))
+            # Ops end in order, so one wait, and one hand-over of the GIL, does for a run of light ones.
+            if len(ops) > 1 and _succeeds(ops[-1], status, blocking):
+                for op in ops[:-1]:
+                    _succeeds(op, status, quick)
+            else:
+                op = in_flight[0]
+                ops = [] if not _succeeds(op, status, blocking) and self._fail_all(op) else [op]
+                if op.canceller is not None:
+                    op.canceller.free()
+            with LOCK:
+                for _ in ops:
                     in_flight.popleft().finish(None)
                 self._start_next()
                 if not in_flight:
@@ -367,13 +384,13 @@ class OpQueue:
         self.runtime.lifetime.forget(self)
 
 
-def _succeeds(op: Pending, status: int) -> bool:
+def _succeeds(op: Pending, status: int, functions: Any) -> bool:
     """Wait for the op to end."""
     if op.probe is None:
         return False
     try:
         for tensor in op.outputs or (op.probe,):
-            tensor._weigh(status, blocking)
+            tensor._weigh(status, functions)
     except Error:
         return False
     return True

@@ -15,8 +15,9 @@ from aiotf._pool import LOCK, Pool, chore, defer, forbid_fork, in_unsafe_fork
 from aiotf.errors import InvalidArgumentError
 from aiotf.native import Handle, LiveObject, blocking, call, live, quick
 
-# What deleting a handle may take: no time, the unmapping of much memory, or any destructor at all.
-SMALL, LARGE, ARBITRARY = range(3)
+# A handle's weight. Deleting one of the first two takes no time, a large one unmaps memory, and a resource or
+# variant may run any destructor at all.
+TINY, SMALL, LARGE, ARBITRARY = range(4)
 
 _HANDLE = LiveObject("eager tensor", "")
 
@@ -28,7 +29,7 @@ class EagerRuntime:
         self.pool = pool
         self.pointer = 0
         self.devices: list[Device] = []
-        self.host = ""  # the name of the first CPU
+        self.sole_placement: tuple[str, str] | None = None  # of every tensor, if there is one device
         self.functions = FunctionTable()
         self.specs: dict[str, Any] = {}
         self.plans: dict[Any, Any] = {}
@@ -57,7 +58,8 @@ class EagerRuntime:
                 short = _short_name(device)
                 for name in device.name, short, f"/{short}", f"/device:{short}", device.type:
                     self._device_names[name.lower()] = device.name
-            self.host = self._device_names["cpu"]
+            if len(self.devices) == 1:
+                self.sole_placement = self.devices[0].name, self.devices[0].name
             self.pointer = pointer
 
     def device_name(self, device: Any) -> str:
@@ -78,7 +80,7 @@ class EagerRuntime:
         """For a finalizer, on any thread: delete the handle now if that takes no time, or else soon."""
         if not self.pointer or sys.is_finalizing() or in_unsafe_fork():
             return
-        if weight == SMALL and self._deleting.acquire(False):
+        if weight <= SMALL and self._deleting.acquire(False):
             try:
                 self._delete(handle, quick)
             finally:

@@ -4,7 +4,6 @@ It can if the same op has been queued before with inputs of the same dtypes and 
 and devices are known, and so is that it has a kernel.
 """
 
-import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -89,5 +88,7 @@ class _NoWork(Ticket):
 
 async def raise_if_cancelled() -> None:
     """`wait` looks for a cancellation before it starts any work. This leaves it there, short of sleeping."""
-    with contextlib.suppress(_NotCancelled):
+    try:
         await wait(_NoWork())
+    except _NotCancelled:
+        return

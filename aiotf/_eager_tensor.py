@@ -7,14 +7,16 @@ from aiotf._attrs import Constant
 from aiotf._devices import Device
 from aiotf._dtypes import OPAQUE, Array, DType
 from aiotf._eager_pending import FINISHED, ParkedJob, Pending
-from aiotf._eager_runtime import ARBITRARY, LARGE, SMALL, EagerRuntime
+from aiotf._eager_runtime import ARBITRARY, LARGE, SMALL, TINY, EagerRuntime
 from aiotf._pool import Job
 from aiotf._tensors import adopt_tensor, delete_tensor, new_tensor, read_tensor, require_readable
 from aiotf._wakeup import wait
 from aiotf.errors import InvalidArgumentError
 from aiotf.native import blocking, call, check, quick
 
+_TINY_BYTES = 1 << 9
 _SMALL_BYTES = 1 << 16
+_STRING = DType.string
 
 
 class Tensor:
@@ -105,24 +107,23 @@ class Tensor:
     def _own(self, pointer: int, status: int) -> None:
         runtime = self._runtime
         runtime.adopt(pointer)
-        if len(runtime.devices) == 1:
-            self._placement = runtime.host, runtime.host
-        else:
-            self._placement = (
-                quick.TFE_TensorHandleDeviceName(pointer, status).decode(),
-                quick.TFE_TensorHandleBackingDeviceName(pointer, status).decode(),
-            )
+        self._placement = runtime.sole_placement or (
+            quick.TFE_TensorHandleDeviceName(pointer, status).decode(),
+            quick.TFE_TensorHandleBackingDeviceName(pointer, status).decode(),
+        )
         self._pointer = pointer
 
     def _weigh(self, status: int, functions: Any = quick) -> None:
-        """Learn whether the handle can be deleted on any thread. This waits until the tensor is computed."""
-        if self._weight == LARGE and self._dtype is not DType.string:
-            if functions.TFE_TensorHandleDeviceMemorySize(self._pointer, status) <= _SMALL_BYTES:
-                self._weight = SMALL
-        else:  # measuring these would visit every element
-            functions.TFE_TensorHandleNumDims(self._pointer, status)
-        if quick.TF_GetCode(status):
+        """This waits until the tensor is computed, and raises the error of its op."""
+        if self._weight == ARBITRARY or self._dtype is _STRING:  # measuring these would visit every element
+            call(functions.TFE_TensorHandleNumDims, self._pointer)
+            return
+        size = functions.TFE_TensorHandleDeviceMemorySize(self._pointer, status)
+        if size:
+            self._weight = TINY if size <= _TINY_BYTES else SMALL if size <= _SMALL_BYTES else LARGE
+        else:
             check(status)
+            self._weight = SMALL  # an empty tensor can have huge dimensions, and so make an op's output huge
 
     def _require_usable(self, runtime: EagerRuntime) -> None:
         if self._runtime is not runtime:

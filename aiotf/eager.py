@@ -38,6 +38,9 @@ class _Route:
     ) -> Awaitable[Any]:
         if self.queue is not None:
             return self.queue.run(target, inputs, attrs, device, timeout)
+        runtime = self.runtime
+        if not runtime.lifetime.queues:  # `job`, spelled out for the commonest call
+            return wait(Job(runtime.pool, self.lifetime, run_op, runtime, target, inputs, attrs, device), timeout)
         return wait(self.job(inputs, run_op, target, inputs, attrs, device), timeout)
 
     def run_for_variable(self, *arguments: Any) -> Awaitable[Any]:

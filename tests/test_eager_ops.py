@@ -46,7 +46,7 @@ async def test_shape_runs_on_a_second_device(async_mode):
         for device in second, "CPU:1", "/CPU:1", "/device:CPU:1", "cpu:1", second.name, first:
             shape = await ctx.execute("Shape", moved, device=device)
             expected = first.name if device is first else second.name
-            assert (shape.device, shape.backing_device) == (expected, expected)
+            assert (shape.device, shape.backing_device) == (expected, first.name)  # shapes stay on the host
             await ctx.wait()
             assert (shape.device, (await shape.numpy()).tolist()) == (expected, [2, 2])
         assert await value_of(ctx.execute("MatMul", a, moved)) == SQUARED
@@ -86,10 +86,11 @@ async def test_the_table_of_ops_matches_tensorflow(ctx, answers):
         for _ in range(2):
             result = await run(call)
             outputs = () if result is None else result if isinstance(result, tuple) else (result,)
+            actual = [(tensor.dtype.name, await tensor.numpy()) for tensor in outputs]
             try:
-                op_table.assert_same([(tensor.dtype.name, await tensor.numpy()) for tensor in outputs], expected)
+                op_table.assert_same(actual, expected)
             except AssertionError as error:
-                raise AssertionError(f"{call}: {error}") from None
+                raise AssertionError(f"{call} gave {actual}, not {expected}") from error
 
 
 async def test_outputs_are_counted_from_the_op_def(ctx):
@@ -229,7 +230,7 @@ async def test_a_dropped_tensor_is_freed(ctx, size):
     kept = await ctx.tensor(np.ones(size, np.float32))
     for _ in range(5):
         await ctx.execute("Neg", kept)
-        await ctx.execute("TensorListFromTensor", kept, [])
+        await ctx.execute("OptionalFromValue", [kept])
     await until(lambda: aiotf.live_handles()["eager tensor"] == 1)
 
 

@@ -6,11 +6,13 @@ from aiotf._config import Config
 from aiotf._devices import Device
 from aiotf._dtypes import DType
 from aiotf._example import encode_example
+from aiotf._function import Function
 from aiotf._graph import Graph
 from aiotf._model import Model
 from aiotf._operation import Operation, Output
 from aiotf._signature import Signature, TensorSpec
 from aiotf._stats import Stats
+from aiotf.eager import EagerContext
 from aiotf.errors import Error
 from aiotf.executor import Executor
 from aiotf.native import live_handles
@@ -21,8 +23,10 @@ __all__ = [
     "Config",
     "DType",
     "Device",
+    "EagerContext",
     "Error",
     "Executor",
+    "Function",
     "Graph",
     "Model",
     "Operation",

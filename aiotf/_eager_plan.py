@@ -40,7 +40,7 @@ class Plan:
         self.label = spec.name
         self.output_dtypes = binding.output_dtypes
         self._device = None if device is None else device.encode()
-        self._new_outputs = ctypes.c_void_p * len(self.output_dtypes)
+        self._new_outputs: Any = ctypes.c_void_p * len(self.output_dtypes)
         # The inputs' devices -> the outputs' placements, as TensorFlow chose them before.
         self.placements: dict[tuple[str, ...], list[tuple[str, str]]] = {}
 

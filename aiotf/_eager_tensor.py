@@ -49,7 +49,7 @@ class Tensor:
 
     @property
     def backing_device(self) -> str:
-        """The full name of the device whose memory holds it. Some results, such as shapes, are always on the first CPU."""
+        """The full name of the device whose memory holds it. A shape, for one, is always on the first CPU."""
         return self._placement[1]
 
     async def shape(self, *, timeout: float | None = None) -> tuple[int, ...]:

@@ -114,7 +114,8 @@ def test_exiting_in_the_middle_of_an_op(async_mode, work):
             channel, seed = graph.placeholder("resource"), graph.placeholder("float32")
             matrix = graph.op("Fill", [8000, 8000], seed)
             announce = graph.op("QueueEnqueueV2", channel, [0.0], control_inputs=[matrix.op])
-            return graph.to_function("product", [channel, seed], [graph.op("MatMul", matrix, matrix, control_inputs=[announce])])
+            product = graph.op("MatMul", matrix, matrix, control_inputs=[announce])
+            return graph.to_function("product", [channel, seed], [product])
 
         asyncio.new_event_loop().run_until_complete(main())
     """

@@ -13,6 +13,7 @@ from aiotf._nodes import add_node
 from aiotf._opdefs import Arg, OpSpec, op_def
 from aiotf._operation import Operation, Output
 from aiotf._placement import full_device, require_kernel
+from aiotf._shape_hazards import refuse_hazards
 from aiotf.errors import InvalidArgumentError
 
 if TYPE_CHECKING:
@@ -47,7 +48,7 @@ def add_operation(
     """The operation, and the dtypes of its outputs."""
     target = building_graph(graph)
     op = op_type._spec if isinstance(op_type, Function) else op_def(op_type)
-    default_name = default_name or op.name.lstrip("_")
+    default_name = default_name or op.name
     if len(inputs) == len(op.inputs):
         inputs = [_prepare(graph, arg, value) for arg, value in zip(op.inputs, inputs, strict=True)]
     inputs, binding = bind(op, inputs, attrs, dtype_of)
@@ -56,6 +57,7 @@ def add_operation(
         call = {"f": op_type, "Tin": [arg.dtype for arg in op.inputs], "Tout": binding.output_dtypes}
         op = op_def("StatefulPartitionedCall" if op.is_stateful else "PartitionedCall")
         inputs, binding = bind(op, [inputs], {**call, **attrs}, dtype_of)
+    refuse_hazards(op, inputs, attrs)
     device = full_device(device)
     require_kernel(op, binding.attrs, device)
     controls = () if control_inputs is None else _operations(graph, control_inputs)

@@ -2,16 +2,13 @@
 
 import gc
 import json
-import statistics
 import subprocess
 import sys
 import time
 
-from benchmarks.harness import ROUNDS, against, print_table
+from benchmarks.harness import against, print_table
 
 SIZES = (10_000, 100_000)
-# Each round is a fresh process, since memory that was freed would hide growth. That is slow, so there are few.
-PROCESSES = min(ROUNDS, 2)
 
 
 def with_aiotf(nodes):
@@ -55,20 +52,16 @@ def measure(contender):
 
 
 def measure_apart(contender):
+    """In a fresh process, where no freed memory hides growth. Once, as tf.raw_ops takes half a minute."""
     command = [sys.executable, "-m", "benchmarks.bench_graph", contender]
     return json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
 
 
 def main():
-    rounds = [{name: measure_apart(name) for name in CONTENDERS} for _ in range(PROCESSES)]
-    seconds, memory = (
-        {
-            (name, nodes): statistics.median(figures[name][index][kind] for figures in rounds)
-            for name in CONTENDERS
-            for index, nodes in enumerate(SIZES)
-        }
-        for kind in range(2)
-    )
+    seconds, memory = {}, {}
+    for name in CONTENDERS:
+        for nodes, figures in zip(SIZES, measure_apart(name), strict=True):
+            seconds[name, nodes], memory[name, nodes] = figures
     print_table(
         ["Builder", "Nodes", "Seconds", "µs a node", "Bytes a node"],
         (

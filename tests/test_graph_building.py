@@ -175,7 +175,7 @@ def test_what_would_abort_tensorflow_is_refused():
     run_python("""
         import numpy as np, pytest, aiotf
         graph = aiotf.Graph()
-        x = graph.placeholder("float32")
+        x, axis, queue = (graph.placeholder(dtype) for dtype in ("float32", "int32", "resource"))
         for mistake in (
             lambda: graph.placeholder("float32", [1] * 255),
             lambda: graph.placeholder("float32", [-2]),
@@ -186,10 +186,16 @@ def test_what_would_abort_tensorflow_is_refused():
             lambda: graph.constant(np.broadcast_to(np.float32(1), [2**30])),
             lambda: graph.constant(1, "resource"),
             lambda: graph.to_function("f", [x, x], [x]),
+            lambda: graph.op("FakeQuantWithMinMaxVarsPerChannelGradient", x, 1.0, x, x),
+            lambda: graph.op("GatherV2", [[1.0]], [0], axis, batch_dims=100),
+            lambda: graph.op("QueueDequeueManyV2", queue, [1, 2], component_types=["int32"]),
+            lambda: graph.op("SplitV", [1.0], 1, 0, num_split=1),
+            lambda: graph.op("XlaCallModule", [], version=9, module="", Sout=[[], []], Tout=["int32"]),
+            lambda: graph.op("_ScopedAllocatorSplit", x, [x, x], sa_name="", id=1, shapes=[[1]] * 5),
         ):
             with pytest.raises(aiotf.Error):
                 mistake()
-        assert [operation.name for operation in graph] == ["Placeholder"]
+        assert len(list(graph)) == 3
     """)
 
 

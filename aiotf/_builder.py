@@ -20,16 +20,8 @@ if TYPE_CHECKING:
     from aiotf._graph import Graph
 
 
-def add_op(
-    graph: "Graph",
-    op_type: str | Function,
-    inputs: Sequence[Any],
-    attrs: Mapping[str, Any],
-    name: str | None = None,
-    device: str | None = None,
-    control_inputs: Any = (),
-) -> Any:
-    operation, dtypes = add_operation(graph, op_type, inputs, attrs, name, device, control_inputs)
+def results_of(operation: Operation, dtypes: Sequence[DType]) -> Any:
+    """One output bare, several as a tuple, and the operation for none."""
     if len(dtypes) == 1:
         return Output(operation, 0, dtypes[0])
     return tuple(Output(operation, index, dtype) for index, dtype in enumerate(dtypes)) or operation
@@ -139,7 +131,7 @@ def _prepare_item(graph: "Graph", arg: Arg, value: Any) -> Any:
             f"{arg.label} is the operation {value.name!r}, not a tensor. Pass its output, or use control_inputs."
         )
     dtype = _nested_dtype(value)
-    return value if dtype is None else add_op(graph, "Pack", [value], {"T": dtype})
+    return value if dtype is None else graph.op("Pack", value, T=dtype)
 
 
 def _nested_dtype(value: Any) -> DType | None:

@@ -76,7 +76,7 @@ class Graph:
 
         One output comes back bare and several as a tuple. With none, the result is the `Operation`.
         """
-        return _builder.add_op(self, op_type, inputs, attrs, name, device, control_inputs)
+        return _builder.results_of(*_builder.add_operation(self, op_type, inputs, attrs, name, device, control_inputs))
 
     def placeholder(
         self, dtype: DTypeSpec, shape: Sequence[int | None] | None = None, *, name: str | None = None

@@ -20,6 +20,8 @@ _DEVICE = re.compile(
 )
 # A session may have these although this library has no kernel for them: on a remote worker, or by soft placement.
 _USUAL_TYPES = ("CPU", "GPU", "TPU", "TPU_SYSTEM", "XLA_CPU", "XLA_GPU")
+# These have no kernel, as a session replaces them by other ops before it places the graph.
+_REWRITTEN = frozenset({"AccumulateNV2"})
 
 # Op -> the attributes that choose its kernel, and the values of those that are known to have one.
 _placeable: dict[str, tuple[list[str], set[tuple[bytes | None, ...]]]] = {}
@@ -55,7 +57,7 @@ def _parse_device(device: str) -> str:
 
 def require_kernel(op: OpSpec, attrs: Mapping[str, bytes], device: str) -> None:
     """Nothing is known here of another machine's kernels, or of an accelerator's that this library lacks."""
-    if device and not device.startswith("/device:CPU:"):
+    if (device and not device.startswith("/device:CPU:")) or op.name in _REWRITTEN:
         return
     names, accepted = _placeable.get(op.name) or ((), set())
     if tuple(map(attrs.get, names)) in accepted:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from aiotf._attrs import Constant
-from aiotf._dtypes import Shape
+from aiotf._dtypes import DType, Shape
 from aiotf._messages import shape_text
 from aiotf._opdefs import OpSpec
 from aiotf.errors import InvalidArgumentError
@@ -43,6 +43,12 @@ def _batch_dims(op: OpSpec, inputs: Sequence[Any], attrs: Mapping[str, Any]) -> 
         raise InvalidArgumentError(f"{op.name} has batch_dims={count}, but its indices have only rank {len(shape)}.")
 
 
+def _split_sizes(op: OpSpec, inputs: Sequence[Any], attrs: Mapping[str, Any]) -> None:
+    _ranks(size_splits=_VECTOR, split_dim=_SCALAR)(op, inputs, attrs)
+    if inputs[1].dtype is DType.int8:
+        raise InvalidArgumentError(f"{op.inputs[1].label} must be int32 or int64, not int8.")
+
+
 def _output_lists(op: OpSpec, inputs: Sequence[Any], attrs: Mapping[str, Any]) -> None:
     if len(attrs["Sout"]) != len(attrs["Tout"]):
         raise InvalidArgumentError(f"{op.name} needs as many shapes in Sout as dtypes in Tout.")
@@ -53,6 +59,6 @@ _CHECKS: dict[str, _Check] = {
     "FakeQuantWithMinMaxVarsPerChannelGradient": _ranks(inputs=range(1, 5)),
     "GatherV2": _batch_dims,
     "QueueDequeueManyV2": _ranks(n=_SCALAR),
-    "SplitV": _ranks(size_splits=_VECTOR, split_dim=_SCALAR),
+    "SplitV": _split_sizes,
     "XlaCallModule": _output_lists,
 }

@@ -190,6 +190,7 @@ def test_what_would_abort_tensorflow_is_refused():
             lambda: graph.op("GatherV2", [[1.0]], [0], axis, batch_dims=100),
             lambda: graph.op("QueueDequeueManyV2", queue, [1, 2], component_types=["int32"]),
             lambda: graph.op("SplitV", [1.0], 1, 0, num_split=1),
+            lambda: graph.op("SplitV", [1.0], np.ones(1, np.int8), 0, num_split=1),
             lambda: graph.op("XlaCallModule", [], version=9, module="", Sout=[[], []], Tout=["int32"]),
             lambda: graph.op("_ScopedAllocatorSplit", x, [x, x], sa_name="", id=1, shapes=[[1]] * 5),
         ):
@@ -197,6 +198,11 @@ def test_what_would_abort_tensorflow_is_refused():
                 mistake()
         assert len(list(graph)) == 3
     """)
+
+
+async def test_an_op_that_sessions_rewrite_needs_no_kernel():
+    graph = aiotf.Graph()
+    assert await evaluate(graph, graph.op("AccumulateNV2", [1.0, 2.0, 3.0], shape=[])) == 6
 
 
 def test_default_names_are_unique():

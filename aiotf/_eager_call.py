@@ -45,9 +45,12 @@ def ops_to_await(tensors: Sequence[Tensor], queue: object) -> Awaited:
     awaited: Awaited = []
     for tensor in tensors:
         op = tensor._op
-        if op is not None and op.queue is not queue:
-            # A queue can wait for a handle by itself, but TFE_Execute would wait for a resource.
-            awaited.append((op, FINISHED if queue is None or tensor._dtype is DType.resource else HANDED_OVER))
+        if op is not None:
+            # An executor waits for a pending input by itself. For a resource, TFE_Execute would do the waiting.
+            if queue is None or tensor._dtype is DType.resource:
+                awaited.append((op, FINISHED))
+            elif op.queue is not queue:
+                awaited.append((op, HANDED_OVER))
         if tensor._uses:
             awaited += [(use, FINISHED) for use in list(tensor._uses.values()) if use.queue is not queue]
     return awaited

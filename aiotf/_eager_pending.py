@@ -51,7 +51,7 @@ class Pending:
     light = False  # a brief op on small tensors, as far as can be told before they are computed
     unwanted = False  # its caller was cancelled
     outputs: "Sequence[Tensor]" = ()
-    sources: "Sequence[Pending]" = ()  # ops of other queues whose outputs it takes
+    sources: "Sequence[Pending]" = ()  # what it had to wait for
 
     def __init__(self, queue: object, name: str) -> None:
         self.queue = queue

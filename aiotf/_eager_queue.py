@@ -7,6 +7,7 @@ waits. So no worker ever waits for a queued op, and a cancelled wait leaves noth
 
 import itertools
 import operator
+import os
 import sys
 import threading
 import time
@@ -15,7 +16,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from aiotf._attrs import to_constant
-from aiotf._dtypes import DType
 from aiotf._eager_call import (
     Operand,
     as_result,
@@ -42,6 +42,8 @@ from aiotf.native import Handle, blocking, call, quick, thread_status
 _LONGEST_STREAK = 32
 _EXECUTOR_NOTE = "\n\tEncountered when executing an operation using EagerExecutor"
 
+# A light op can be queued without giving up the GIL, unless this makes TensorFlow wait for its inputs' sizes.
+_QUEUES_AT_ONCE = "TF_EAGER_ENABLE_SMALL_TENSOR_CPU_PINNING" not in os.environ
 _is_light = operator.attrgetter("light")
 
 # Unbounded, or one queue's blocked op would hide the end of another's.
@@ -251,15 +253,12 @@ class OpQueue:
             inputs = as_tensors(self.runtime, operands, plan.label)
             if plan.can_stop:
                 op.canceller = plan.new_canceller()
-                if any(tensor._op is not None and tensor._dtype is DType.resource for tensor in inputs):
-                    job.expect_blocking()
             # After the canceller is set, so that a stop finds either that or an op that will not run.
             if job.stopped:
                 raise stopped_error(plan)
-            # Queueing a brief op waits for nothing, whatever its inputs.
-            plan.launch(self.runtime, inputs, outputs, op.canceller, quick if plan.is_brief else blocking)
-            queued = True
-            op.light = plan.is_brief and all(map(self._is_light_input, inputs))
+            light = plan.is_brief and all(map(self._is_light_input, inputs))
+            plan.launch(self.runtime, inputs, outputs, op.canceller, quick if light and _QUEUES_AT_ONCE else blocking)
+            queued, op.light = True, light
             op.probe = outputs[0] if outputs else self._queue_marker()
         except Exception as error:
             if not queued and not job.detached and self._executor_is_well():
@@ -324,8 +323,12 @@ class OpQueue:
                 return False
             canceller = culprit.canceller
             stopped = isinstance(cause, CancelledError) and canceller is not None and canceller.cancelled
-            if stopped and canceller is not None:
-                cause = ClosedError(f"It {STUCK}." if canceller.found_stuck else "It was stopped.")
+            if stopped and canceller is not None and canceller.found_stuck:
+                cause = ClosedError(f"It {STUCK}.")
+            elif stopped and culprit.unwanted and not self.lifetime.aborted:
+                cause = CancelledError("It was stopped, since the call that queued it was cancelled.")
+            elif stopped:
+                cause = ClosedError("It was stopped by a close.")
             for op in self._in_flight:
                 if op.canceller is not None:
                     op.canceller.free()

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from aiotf._attrs import Constant
-from aiotf._dtypes import DType
+from aiotf._dtypes import NUMPY_DTYPES, DType
 from aiotf._eager_call import Operand, assigns_computed_tensor, bind_call, known_spec
 from aiotf._eager_plan import Plan
 from aiotf._eager_runtime import EagerRuntime
@@ -19,6 +19,7 @@ from aiotf._eager_variable import Variable
 from aiotf._function import Function
 from aiotf._wakeup import Ticket, wait
 
+_BFLOAT16 = DType.bfloat16
 _LONGEST_LIST = 64
 _LARGEST_ARRAY_BYTES = 1 << 14
 _IMMUTABLE = frozenset({Tensor, Variable, Function, DType, bool, int, float, type, type(None)})
@@ -46,6 +47,9 @@ def foresee(
         for value in attrs.values():
             _snapshot(value)
     except _TooBig:
+        return None
+    # The first value that is converted to bfloat16 imports a package.
+    if _BFLOAT16 not in NUMPY_DTYPES and any(getattr(value, "_dtype", None) is _BFLOAT16 for value in inputs):
         return None
     operands, binding = bind_call(spec, inputs, attrs)
     for operand in operands:

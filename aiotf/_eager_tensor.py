@@ -15,7 +15,7 @@ from aiotf._wakeup import wait
 from aiotf.errors import InvalidArgumentError, ResourceExhaustedError
 from aiotf.native import blocking, call, check, quick
 
-_TINY_BYTES = 1 << 9
+_TINY_BYTES = 128  # so that even an outer product is too little for TensorFlow to share among threads
 _SMALL_BYTES = 1 << 16
 _STRING = DType.string
 

@@ -60,6 +60,17 @@ async def test_a_read_waits_for_its_own_tensor_only(ctx, channel):
     assert await second.numpy() == 2
 
 
+async def test_a_pending_resource_holds_no_worker(ctx, channel):
+    async def make_queue():
+        return await ctx.execute("FIFOQueueV2", component_types=["int32"], shared_name="repeated")
+
+    await ctx.execute("QueueSizeV2", await make_queue())
+    await channel.take(ctx)
+    size = await ctx.execute("QueueSizeV2", await make_queue())
+    await channel.put(0.0)
+    assert await size.numpy() == 0
+
+
 async def test_a_repeated_op_is_queued_without_a_worker(ctx, executor):
     array = np.float32([1, 2])
     await ctx.execute("Neg", array)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from aiotf.eager import EagerContext
+from aiotf import EagerContext
 from benchmarks.harness import Sample, against, awaited, interleave, print_table
 
 MATRIX = np.array([[1, 2], [3, 4]], np.float32)
@@ -28,12 +28,17 @@ def against_to_thread():
     rows = []
     for callers in 1, 64:
         contenders = {size: functools.partial(awaited, to_thread, callers, threads=size) for size in POOL_SIZES}
-        samples = interleave({"aiotf": functools.partial(awaited, execute, callers), **contenders})
-        aiotf = samples.pop("aiotf").rate
+        # In sync mode `wait` is a trip to a thread and back with nothing to do there.
+        for name, call in ("aiotf", execute), ("trip", context.wait):
+            contenders[name] = functools.partial(awaited, call, callers)
+        samples = interleave(contenders)
+        aiotf, trip = samples.pop("aiotf").rate, samples.pop("trip").rate
         size, peer = max(samples.items(), key=lambda item: item[1].rate)
-        rows.append([callers, f"{aiotf:,.0f}", f"{peer.rate:,.0f} ({size})", against(aiotf / peer.rate, 2)])
+        rows.append(
+            [callers, f"{aiotf:,.0f}", f"{peer.rate:,.0f} ({size})", against(aiotf / peer.rate, 2), f"{trip:,.0f}"]
+        )
     asyncio.run(context.aclose())
-    print_table(["Callers", "aiotf, ops/s", "to_thread at its best (threads)", "Ratio"], rows)
+    print_table(["Callers", "aiotf, ops/s", "to_thread at its best (threads)", "Ratio", "Empty trips/s"], rows)
 
 
 async def run_chain(context, size):

@@ -99,6 +99,7 @@ def test_exiting_in_the_middle_of_an_op(async_mode, work):
             global ctx
             ctx = EagerContext(async_mode=ASYNC_MODE)
             channel = await Channel.open(ctx)
+            await value_of(ctx.execute("MatMul", *[np.ones((500, 500), np.float32)] * 2))  # compiles its kernel
             if sys.argv[2] == "blocked":
                 task = asyncio.ensure_future(channel.take(ctx))
                 while "cancellation manager" not in aiotf.live_handles():

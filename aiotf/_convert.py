@@ -14,6 +14,7 @@ from aiotf.errors import InvalidArgumentError, ResourceExhaustedError, Unimpleme
 # Large arrays are checked in pieces of this many elements, so that the check makes no second copy.
 _PIECE = 1 << 16
 _EXACT_IN_FLOAT64 = 2**53
+_MOST_AXES = 64
 
 
 def to_array(value: Any, dtype: DType, label: str) -> Array:
@@ -74,10 +75,17 @@ def _as_array(value: Any, label: str, dtype: type | None = None) -> Array:
 
 def _to_strings(value: Any, label: str) -> Array:
     # Through objects, because NumPy's own string types drop trailing NULs.
-    source = _as_array(bytes(value) if isinstance(value, (bytearray, memoryview)) else value, label, object)
+    source = _as_array(_without_buffers(value), label, object)
     strings = np.empty(source.size, object)
     strings[:] = [item if type(item) is bytes else _to_bytes(item, label) for item in source.ravel().tolist()]
     return strings.reshape(source.shape)
+
+
+def _without_buffers(value: Any, depth: int = 0) -> Any:
+    """NumPy would read a bytearray as a row of numbers."""
+    if isinstance(value, (list, tuple)) and depth <= _MOST_AXES:
+        return [item if isinstance(item, (bytes, str)) else _without_buffers(item, depth + 1) for item in value]
+    return bytes(value) if isinstance(value, (bytearray, memoryview)) else value
 
 
 def _to_bytes(item: Any, label: str) -> bytes:

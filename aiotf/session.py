@@ -6,7 +6,7 @@ from typing import Any
 
 from aiotf._batching import Batching
 from aiotf._callable import SessionCallable
-from aiotf._config import parse_message
+from aiotf._config import Config, parse_message
 from aiotf._devices import Device
 from aiotf._fetches import feed_pairs, flatten
 from aiotf._graph import Graph
@@ -50,6 +50,7 @@ class Session(Closeable):
                 f"graph must be an aiotf.Graph, not a {type(graph).__qualname__}. See Graph.from_graph_def."
             )
         executor = executor_or_default(executor)
+        config = Config() if config is None else config
         self._attach(Runtime(graph, executor._pool, config, target, "session"), executor, check_shapes)
 
     @classmethod

@@ -1,5 +1,8 @@
+import pickle
+
 import pytest
 
+import aiotf
 from aiotf.testing import assert_no_leaks
 from tests.support import run_tensorflow
 
@@ -25,3 +28,34 @@ def no_leaks():
 def exports(tmp_path_factory):
     """The folder of graphs, models and expected answers that tests/oracles/exports.py makes."""
     return run_tensorflow("exports", tmp_path_factory.mktemp("exports"))
+
+
+@pytest.fixture(scope="session")
+def answers(exports):
+    return pickle.loads((exports / "answers.pickle").read_bytes())
+
+
+@pytest.fixture(scope="session")
+def exported_graph(exports):
+    return aiotf.Graph.from_graph_def(exports / "graph.pb")
+
+
+@pytest.fixture
+async def one_worker():
+    async with aiotf.Executor(workers=1) as executor:
+        yield executor
+
+
+@pytest.fixture
+async def session(exported_graph):
+    async with aiotf.Session(exported_graph) as session:
+        await session.run("initialize")
+        yield session
+
+
+@pytest.fixture
+async def lone_session(exported_graph, one_worker):
+    """With a single worker, any answer proves that the run before it has ended."""
+    async with aiotf.Session(exported_graph, executor=one_worker) as session:
+        await session.run("initialize")
+        yield session

@@ -1,6 +1,7 @@
 """What several test files share."""
 
 import contextlib
+import functools
 import os
 import subprocess
 import sys
@@ -9,7 +10,10 @@ import threading
 from pathlib import Path
 
 import anyio
+import numpy as np
 import pytest
+
+from aiotf._pool import unfinished_jobs
 
 ROOT = Path(__file__).parent.parent
 SHARED_MODELS = ROOT.parent / "shared" / "models"
@@ -67,3 +71,66 @@ async def occupied(executor):
             yield release
         finally:
             release.set()
+
+
+# A count that the tests' loops never reach.
+FOR_EVER = 10**15
+
+
+async def until_stoppable(count=1):
+    """Wait until so many runs have been handed to TensorFlow with their gates set."""
+    await until(lambda: sum(job._on_stop is not None for job in unfinished_jobs()) >= count)
+
+
+class HeldValue:
+    """A feed whose conversion, on the worker, waits to be released."""
+
+    def __init__(self, value):
+        self.value = value
+        self.converting, self.release = threading.Event(), threading.Event()
+
+    def __array__(self, dtype=None, copy=None):
+        self.converting.set()
+        assert self.release.wait(60)
+        return np.asarray(self.value)
+
+
+class Call:
+    """An awaitable started in a task of its own. `outcome` is its result, its error, or "cancelled"."""
+
+    def __init__(self, group, function, *args, **kwargs):
+        self._scope = anyio.CancelScope()
+        self._done = anyio.Event()
+        self.cancel = self._scope.cancel
+        self.done = self._done.is_set
+        group.start_soon(self._run, functools.partial(function, *args, **kwargs))
+
+    async def _run(self, function):
+        self._outcome = "cancelled"
+        with self._scope:
+            try:
+                self._outcome = await function()
+            except Exception as error:
+                self._outcome = error
+        self._done.set()
+
+    async def outcome(self):
+        with anyio.fail_after(60):
+            await self._done.wait()
+        return self._outcome
+
+
+@contextlib.asynccontextmanager
+async def calls():
+    """Yields `await start(function, ...)`, which returns a Call once it is waiting for its answer."""
+
+    async def start(function, *args, **kwargs):
+        call = Call(group, function, *args, **kwargs)
+        await anyio.lowlevel.checkpoint()
+        await anyio.lowlevel.checkpoint()
+        await anyio.lowlevel.checkpoint()
+        return call
+
+    async with anyio.create_task_group() as group:
+        yield start
+        group.cancel_scope.cancel()

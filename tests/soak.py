@@ -1,0 +1,105 @@
+"""A long run of mixed work, a third of it cancelled. It fails on a wrong answer, a leak or growing memory."""
+
+import argparse
+import asyncio
+import gc
+import random
+import resource
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+
+import aiotf
+from aiotf.testing import assert_no_leaks
+from tests.support import FOR_EVER, run_tensorflow
+
+CALLERS = 16
+MOST_GROWTH_MB = 30
+
+
+def resident_mb():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize() / 2**20
+
+
+def pick_work(session, model, chance, will_be_cancelled):
+    """A coroutine, and what `tolist()` of its result must be."""
+
+    async def look_up(ids):
+        return (await model.predict(ids, signature="look_up"))["y"]
+
+    kind, n = chance.random(), chance.randrange(10)
+    if kind < 0.01 and will_be_cancelled:
+        return session.run(chance.choice(["loop:0", "dequeue:0"]), {"n:0": FOR_EVER}), None
+    if kind < 0.1:
+        return session.run("loop:0", {"n:0": n}), n * (n - 1) // 2
+    if kind < 0.3:
+        text = chance.randbytes(8) * chance.randrange(1, 2500)
+        return session.run("out_string:0", {"in_string:0": [text, b""]}), [text, b""]
+    if kind < 0.6:
+        return session.run("double:0", {"x:0": np.array([[n, 1]], np.float32)}), [[2 * n, 2]]
+    return look_up([n, 9 - n]), [10 * n, 90 - 10 * n]
+
+
+async def caller(session, model, runs, chance, outcomes):
+    loop = asyncio.get_running_loop()
+    for _ in range(runs):
+        will_be_cancelled = chance.random() < 1 / 3
+        work, expected = pick_work(session, model, chance, will_be_cancelled)
+        task = asyncio.create_task(work)
+        if will_be_cancelled:
+            outcomes["cancellations sent"] += 1
+            loop.call_later(chance.choice([0, 0, chance.random() / 1000]), task.cancel)
+        try:
+            result = await task
+        except asyncio.CancelledError:
+            if not will_be_cancelled:
+                raise
+            outcomes["cancelled"] += 1
+        else:
+            assert result.tolist() == expected, f"{result!r} is not {expected!r}"
+            outcomes["right"] += 1
+
+
+async def load_and_close(exports, cycles, chance):
+    for _ in range(cycles):
+        async with await aiotf.Model.load(exports / "toolbox") as model:
+            n = chance.randrange(10)
+            assert (await model.predict([n], signature="loop"))["y"] == n
+            assert (await model.predict(["a" * 50_000], signature="shout"))["text"] == b"A" * 50_000
+
+
+async def soak(exports, runs, cycles):
+    chance = random.Random(0)
+    async with (
+        aiotf.Session(aiotf.Graph.from_graph_def(exports / "graph.pb")) as session,
+        await aiotf.Model.load(exports / "toolbox", batching=aiotf.Batching()) as model,
+    ):
+
+        async def phase(runs, cycles):
+            outcomes = Counter()
+            callers = (caller(session, model, runs // CALLERS, chance, outcomes) for _ in range(CALLERS))
+            await asyncio.gather(load_and_close(exports, cycles, chance), *callers)
+            gc.collect()
+            return outcomes, resident_mb()
+
+        _, warm = await phase(runs // 20, max(cycles // 10, 1))
+        start = time.monotonic()
+        outcomes, final = await phase(runs, cycles)
+    print(f"{runs:,} runs and {cycles} load-and-close cycles in {time.monotonic() - start:.0f} s: {dict(outcomes)}")
+    print(f"Resident memory: {warm:.0f} MB after warm-up, {final:.0f} MB at the end")
+    assert final - warm <= MOST_GROWTH_MB, f"memory grew by more than {MOST_GROWTH_MB} MB"
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--runs", type=int, default=1_000_000)
+    parser.add_argument("--cycles", type=int, default=200)
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder, assert_no_leaks():
+        asyncio.run(soak(run_tensorflow("exports", Path(folder)), arguments.runs, arguments.cycles))
+    gc.collect()
+    print(f"Handles left: {aiotf.live_handles()}")
+    assert not aiotf.live_handles()

@@ -1,0 +1,5 @@
+import sys
+
+from aiotf._cli import main
+
+sys.exit(main())

@@ -1,0 +1,84 @@
+"""`aiotf serve`."""
+
+import gc
+import logging
+import os
+import signal
+import socket
+import sys
+from pathlib import Path
+from urllib.parse import quote
+
+from aiotf import Batching
+from aiotf._extras import needs_serve_extra
+from aiotf.errors import UnavailableError
+
+# After a signal, beyond the deadline: for requests that are still being sent or received.
+_DRAIN_MARGIN_SECONDS = 5
+# Longer than a load balancer's usual 60, so that the server never closes a connection which that is about to use.
+_KEEP_ALIVE_SECONDS = 75
+
+
+def serve(
+    path: str, tags: str | None, name: str | None, host: str, port: int, max_batch_size: int | None, timeout: float
+) -> int:
+    # Here, so that the other commands work without the extra.
+    with needs_serve_extra():
+        import uvicorn
+
+        from aiotf.serving import create_app
+
+        if sys.platform == "win32":
+            from asyncio import run
+        else:
+            from uvloop import run
+
+    name = _folder_name(path) if name is None else name
+    batching = Batching(max_batch_size) if max_batch_size else None
+    app = create_app({name: path}, timeout=timeout, tags=tags, batching=batching)
+    config = uvicorn.Config(
+        app,
+        lifespan="on",
+        ws="none",
+        log_config=None,
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=int(timeout) + _DRAIN_MARGIN_SECONDS,
+    )
+    server = uvicorn.Server(config)
+    logging.basicConfig(format="%(message)s")
+    logger = logging.getLogger("aiotf.serving")
+    logger.setLevel(logging.INFO)
+
+    async def load_and_serve(listener: socket.socket) -> None:
+        async with app:
+            # uvicorn raises the signal again once it has drained. With its own handler, that is harmless.
+            for number in signal.SIGINT, signal.SIGTERM:
+                signal.signal(number, server.handle_exit)
+            gc.freeze()  # a full collection would stall every request to look at what never dies
+            address, bound_port = listener.getsockname()[:2]
+            address = f"[{address}]" if ":" in address else address
+            logger.info("Serving http://%s:%d/v1/models/%s", address, bound_port, quote(name))
+            await server.serve([listener])
+
+    with _listen(host, port) as listener:
+        run(load_and_serve(listener))
+    return 0
+
+
+def _folder_name(path: str) -> str:
+    """A version's number is no name."""
+    folder = Path(os.path.abspath(path))
+    folder = folder.parent if folder.name == "saved_model.pb" else folder
+    return (folder.parent if folder.name.isdecimal() else folder).name
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        # IPv4 first: "localhost" often resolves to ::1 before 127.0.0.1.
+        family, _, _, _, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
+        return socket.create_server(address, family=family)
+    except (OSError, UnicodeError) as error:
+        raise UnavailableError(f"Cannot listen on {host!r}, port {port}: {error}. Change --host or --port.") from None

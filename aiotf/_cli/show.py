@@ -1,0 +1,46 @@
+"""`aiotf show`."""
+
+import asyncio
+
+from aiotf import Error, Model, TensorSpec
+from aiotf._cli.text import one_line
+from aiotf.errors import FailedPreconditionError, UnimplementedError
+
+
+def show(path: str, tags: str | None) -> int:
+    diagnoses = asyncio.run(_show(path, tags))
+    for diagnosis in diagnoses:
+        print(f"\ndiagnosis: {one_line(str(diagnosis))}")
+    return 1 if diagnoses else 0
+
+
+async def _show(path: str, tags: str | None) -> list[Error]:
+    diagnoses: list[Error] = []
+    try:
+        model = await Model.load(path, tags=tags)
+    except (FailedPreconditionError, UnimplementedError) as refusal:
+        diagnoses.append(refusal)
+        model = await Model.load(path, tags=tags, diagnose=False)
+    async with model:
+        print(f"model: {one_line(str(model.path))}\ntags: {one_line(', '.join(sorted(model.tags)))}")
+        if not model.signatures:
+            print("\nno signatures")
+        for name, signature in model.signatures.items():
+            method = f" ({signature.method_name})" if signature.method_name else ""
+            print(f"\nsignature {one_line(name + method)}")
+            for role, specs in ("input ", signature.inputs), ("output", signature.outputs):
+                for key, spec in specs.items():
+                    print(f"  {role} {one_line(key)}: {_describe(spec)}")
+            try:
+                async with model.map((), signature=name):  # checks the signature and runs nothing
+                    pass
+            except Error as diagnosis:
+                diagnoses.append(diagnosis)
+    return diagnoses
+
+
+def _describe(spec: TensorSpec) -> str:
+    sizes = ", ".join("any" if size is None else str(size) for size in spec.shape or ())
+    shape = "of any shape" if spec.shape is None else f"[{sizes}]"
+    default = "" if spec.default is None else f", default {one_line(str(spec.default))}"
+    return f"{spec.dtype} {shape}{default}"

@@ -1,0 +1,8 @@
+"""An ASGI app that speaks TensorFlow Serving's REST API."""
+
+from aiotf._extras import needs_serve_extra
+
+with needs_serve_extra():
+    from aiotf.serving._app import App, create_app
+
+__all__ = ["App", "create_app"]

@@ -127,6 +127,7 @@ SCHEMA: dict[str, dict[str, tuple[int, str]]] = {
         "allow_soft_placement": (7, "bool"),
         "graph_options": (10, "GraphOptions"),
         "operation_timeout_in_ms": (11, "int64"),
+        "isolate_session_state": (15, "bool"),
         "experimental": (16, "Experimental"),
     },
     "RunOptions": {

@@ -4,13 +4,14 @@ import contextlib
 import ctypes
 import os
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from time import monotonic
+from typing import Any, TypeVar
 
 import numpy as np
 
-from aiotf import _gate, _protos
+from aiotf import _gate, _protos, _remote_gate
 from aiotf._checks import c_string
 from aiotf._config import parse_message
 from aiotf._devices import Device, take_device_list
@@ -18,16 +19,21 @@ from aiotf._dtypes import Array
 from aiotf._graph import Graph
 from aiotf._lifetime import Lifetime
 from aiotf._pool import Job, Pool, chore, forbid_fork
+from aiotf._remote import Link, move_buffer, with_deadline
 from aiotf._step import Step
-from aiotf.errors import CancelledError, Error
-from aiotf.native import BorrowedBuffer, Handle, blocking, call, quick
+from aiotf.errors import CancelledError, DeadlineExceededError, Error, UnavailableError
+from aiotf.native import BorrowedBuffer, Handle, blocking, call, new_buffer, quick
+
+_T = TypeVar("_T")
 
 ON_THIS_THREAD = BorrowedBuffer(_protos.RunOptions(inter_op_thread_pool=-1).SerializeToString())
 _OFF = 2  # RewriterConfig.Toggle
+_REMOTE_STOP_SECONDS = 1.0
+_REMOTE_EXTRA_SLOTS = 16  # for calls that outlive their jobs
 
 
 class Runtime:
-    """Every method runs inside a job of `lifetime`, or before anyone else can see the object."""
+    """Every method runs inside a job of `lifetime` or a call of its link, or before anyone else can see the object."""
 
     def __init__(self, graph: Graph | None, pool: Pool, config: Any, target: str, label: str) -> None:
         self.pool = pool
@@ -45,11 +51,15 @@ class Runtime:
         self.can_run_inline = not config.operation_timeout_in_ms and not target
         self.inlines_functions = not rewriting.disable_meta_optimizer and rewriting.function_optimization != _OFF
         self._control: Step | None = None
-        self._slot_count = pool.workers + pool.spare
-        # A slot is held only by a running job, so there is always one.
+        self._slot_count = pool.workers + pool.spare + (_REMOTE_EXTRA_SLOTS if target else 0)
+        # A slot is held only by a running job, so there is always one, unless jobs have left remote calls behind.
         self._free_slots = [np.array(slot, np.int32) for slot in range(self._slot_count)]
         self._stale_slots: set[int] = set()
-        self.lifetime = Lifetime(label, self._free, self._interrupt)
+        self._link = link = Link(target, label, self._interrupt, self._free) if target else None
+        if link is None:
+            self.lifetime = Lifetime(label, self._free, self._interrupt)
+        else:
+            self.lifetime = Lifetime(label, link.close, link.interrupt)
 
     @property
     def graph(self) -> Graph:
@@ -69,17 +79,39 @@ class Runtime:
         """Open on a SavedModel's graph, with its variables restored."""
         graph = Graph()
         names = (ctypes.c_char_p * len(tags))(*(c_string("A tag", tag) for tag in tags))
-        with self._options() as options:
-            arguments = (options, None, os.fsencode(folder), names, len(names), graph._pointer, None)
-            self._own(call(blocking.TF_LoadSessionFromSavedModel, *arguments, context=f"Cannot load {folder}"))
+        context = f"Cannot load {folder}"
+        if self._link is not None:
+            # Or two models on one worker, or two versions of one, would restore into the same variables.
+            self._config.isolate_session_state = True
+            context += " on the worker, which reads the variables from that same path"
+
+        def restore() -> None:
+            with self._options() as options:
+                arguments = (options, None, os.fsencode(folder), names, len(names), graph._pointer, None)
+                self._own(call(blocking.TF_LoadSessionFromSavedModel, *arguments, context=context))
+
+        self._call(None, restore)
         self._graph = graph
 
     def list_devices(self, job: Job) -> list[Device]:
         self.open()
-        return take_device_list(call(blocking.TF_SessionListDevices, self.pointer))
+        return self._call(job, lambda: take_device_list(call(blocking.TF_SessionListDevices, self.pointer)))
 
     def switchboard(self) -> _gate.Switchboard:
-        return _gate.switchboard(self.graph, self._slot_count)
+        build = _gate.switchboard if self._link is None else _remote_gate.switchboard
+        return build(self.graph, self._slot_count)
+
+    def run(
+        self,
+        job: Job,
+        step: Step,
+        arrays: Sequence[Array],
+        options: BorrowedBuffer | None,
+        metadata: int | None,
+    ) -> list[Array]:
+        if self._link is None:
+            return step.run(self.pointer, arrays, options, metadata)
+        return self._run_remotely(job, options, metadata, lambda *rest: step.run(self.pointer, arrays, *rest))
 
     def run_gated(
         self,
@@ -90,25 +122,67 @@ class Runtime:
         metadata: int | None,
     ) -> list[Array]:
         """Run a step whose last feed is the slot, so that stopping the job stops it."""
-        slot = self._free_slots.pop()
+        if self._link is None:
+            return self._run_in_slot(job, step, arrays, options, metadata)
+        return self._run_remotely(job, options, metadata, lambda *rest: self._run_in_slot(job, step, arrays, *rest))
+
+    def _call(self, job: Job | None, function: Callable[[], _T]) -> _T:
+        return function() if self._link is None else self._link.call(job, function)
+
+    def _run_remotely(
+        self,
+        job: Job,
+        options: BorrowedBuffer | None,
+        metadata: int | None,
+        run: Callable[[BorrowedBuffer | None, int | None], list[Array]],
+    ) -> list[Array]:
+        # The call may outlive the job and so its buffer. This one is freed when both have let go of it.
+        own = None if metadata is None else new_buffer()
+
+        def run_in_time() -> list[Array]:
+            bounded = with_deadline(options, job.deadline, self._config.operation_timeout_in_ms)
+            return run(bounded, None if own is None else own.pointer)
+
+        results = self._call(job, run_in_time)
+        if own is not None and metadata is not None:
+            with own as pointer:
+                move_buffer(pointer, metadata)
+        return results
+
+    def _run_in_slot(
+        self,
+        job: Job,
+        step: Step,
+        arrays: Sequence[Array],
+        options: BorrowedBuffer | None,
+        metadata: int | None,
+    ) -> list[Array]:
+        try:
+            slot = self._free_slots.pop()
+        except IndexError:
+            raise UnavailableError("The worker has not yet ended the runs that were given up before.") from None
         sent = threading.Lock()
-        stop_requested = succeeded = False
+        stop_requested = succeeded = ended = False
 
         def send_stop() -> None:
             try:
-                self._run_control(slot, stops=1, clear=0)
+                # A stop that expires is sent again while its run is still out: a frozen worker may thaw.
+                while not ended:
+                    with contextlib.suppress(DeadlineExceededError):
+                        self._run_control(slot, stops=1, clear=0, deadline=monotonic() + _REMOTE_STOP_SECONDS)
+                        return
             finally:
                 sent.release()
 
         def request_stop() -> None:
             nonlocal stop_requested
             sent.acquire()
-            chore(send_stop, owner=self.lifetime)
+            chore(send_stop, owner=self.lifetime if self._link is None else self._link.calls)
             stop_requested = True
 
         try:
             if self._control is None or int(slot) in self._stale_slots:
-                self._run_control(slot, stops=0, clear=1)
+                self._run_control(slot, stops=0, clear=1, deadline=job.deadline)
                 self._stale_slots.discard(int(slot))
             if not job.on_stop(request_stop):
                 raise CancelledError("The run was stopped.")
@@ -117,19 +191,21 @@ class Runtime:
             return results
         finally:
             job.on_stop(None)
+            ended = True
             if stop_requested:
                 sent.acquire()  # or a late stop would hit the slot's next run
             if stop_requested or not succeeded:
                 self._stale_slots.add(int(slot))  # a token may be left
             self._free_slots.append(slot)
 
-    def _run_control(self, slot: Array, stops: int, clear: int) -> None:
+    def _run_control(self, slot: Array, stops: int, clear: int, deadline: float | None) -> None:
         control = self._control
         if control is None:
             board = self.switchboard()
             control = Step([board.slot, board.stops, board.clear], [], board.control)
         # On this thread, since loops may hold every thread of TensorFlow's pool.
-        control.run(self.pointer, [slot, np.array(stops, np.int32), np.array(clear, np.int32)], ON_THIS_THREAD)
+        options = ON_THIS_THREAD if self._link is None else with_deadline(None, deadline, 0)
+        control.run(self.pointer, [slot, np.array(stops, np.int32), np.array(clear, np.int32)], options)
         self._control = control
 
     @contextlib.contextmanager
@@ -142,7 +218,9 @@ class Runtime:
             yield options
 
     def _own(self, pointer: int) -> None:
-        self._handle = Handle("session", pointer, _delete_session, self.lifetime.label)
+        # A link closes its session itself, and only if the worker is there to hear it.
+        delete = _close_and_delete_session if self._link is None else _delete_session
+        self._handle = Handle("session", pointer, delete, self.lifetime.label)
         self.pointer = pointer
 
     def _interrupt(self) -> None:
@@ -163,5 +241,9 @@ def _close_session(pointer: int) -> None:
 
 
 def _delete_session(pointer: int) -> None:
-    _close_session(pointer)
     call(blocking.TF_DeleteSession, pointer)
+
+
+def _close_and_delete_session(pointer: int) -> None:
+    _close_session(pointer)
+    _delete_session(pointer)

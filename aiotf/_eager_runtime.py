@@ -20,6 +20,8 @@ from aiotf.native import Handle, LiveObject, blocking, call, live, quick
 TINY, SMALL, LARGE, ARBITRARY = range(4)
 
 _HANDLE = LiveObject("eager tensor", "")
+# Only `_free` knows the order to free in, so the garbage collector must never find an open runtime's parts.
+_open: set["EagerRuntime"] = set()
 
 
 class EagerRuntime:
@@ -50,6 +52,7 @@ class EagerRuntime:
                 call(quick.TFE_ContextOptionsSetConfig, options, self._config, len(self._config), context="config")
                 forbid_fork()
                 pointer = call(blocking.TFE_NewContext, options, context="Cannot open the eager context")
+            _open.add(self)
             self._owned.append(Handle("eager context", pointer, blocking.TFE_DeleteContext))
             self._default_executor = blocking.TFE_ContextGetExecutorForThread(pointer)
             self._owned.append(Handle("eager executor", self._default_executor, blocking.TFE_DeleteExecutor))
@@ -111,6 +114,7 @@ class EagerRuntime:
         while self._owned:
             self._owned.pop().free()
         self.plans.clear()
+        _open.discard(self)
 
 
 class OnExecutor:

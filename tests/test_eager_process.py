@@ -8,7 +8,7 @@ from tests.eager_support import both_modes
 from tests.support import ROOT, run_python
 
 PRELUDE = """
-        import asyncio, contextlib, os, random, sys, threading, time
+        import asyncio, contextlib, gc, os, random, sys, threading, time
         import numpy as np
         import aiotf
         from aiotf import EagerContext, errors
@@ -89,6 +89,23 @@ def test_closing_races_with_ops_reads_and_frees_on_other_threads(async_mode):
             assert not [kind for kind in aiotf.live_handles() if kind != "graph"], aiotf.live_handles()
     """
     assert run(source, async_mode).stderr.count("Traceback") == 0
+
+
+@both_modes
+def test_a_context_collected_in_a_cycle_frees_its_parts_in_order(async_mode):
+    source = """
+        async def main():
+            ctx = EagerContext(async_mode=ASYNC_MODE)
+            cycle = [ctx, stream := ctx.stream(), await ctx.variable(1.0), await stream.execute("Neg", 1.0)]
+            cycle.append(cycle)
+            await stream.wait()
+
+        for _ in range(10):
+            asyncio.run(main())
+            while aiotf.live_handles():
+                gc.collect()
+    """
+    run(source, async_mode, timeout=60)
 
 
 @both_modes

@@ -43,18 +43,51 @@ class Channel:
             return await value_of(self.take(stream))
 
 
+def _counting(name, graph, inputs, first):
+    limit = graph.placeholder("int64", [])
+    start = graph.op("ZerosLike", limit, control_inputs=first)
+    count, _ = graph.while_loop(lambda i, n: graph.op("NotEqual", i, n), lambda i, n: (i + 1, n), (start, limit))
+    return graph.to_function(name, [*inputs, limit], [count])
+
+
 @functools.cache
 def counting_function():
     """(channel, limit) -> limit. It puts 0.0 in the channel, and then counts, for ever if `limit` is negative."""
     graph = aiotf.Graph()
-    channel, limit = graph.placeholder("resource"), graph.placeholder("int64", [])
-    announce = graph.op("QueueEnqueueV2", channel, [0.0])
-    start = graph.op("ZerosLike", limit, control_inputs=[announce])
-    count, _ = graph.while_loop(lambda i, n: graph.op("NotEqual", i, n), lambda i, n: (i + 1, n), (start, limit))
-    return graph.to_function("count", [channel, limit], [count])
+    channel = graph.placeholder("resource")
+    return _counting("count", graph, [channel], [graph.op("QueueEnqueueV2", channel, [0.0])])
 
 
 def function_of(name, op, *dtypes):
     graph = aiotf.Graph()
     inputs = [graph.placeholder(dtype) for dtype in dtypes]
     return graph.to_function(name, inputs, [graph.op(op, *inputs)])
+
+
+async def sum_eagerly(context, n):
+    """The sum of range(n), by a variable and a chain of ops."""
+    total, term = await context.variable(0), await context.tensor(0)
+    for _ in range(n):
+        await total.assign_add(term)
+        term = await context.execute("AddV2", term, 1)
+    return await (await total.read()).numpy()
+
+
+@functools.cache
+def _loop_function():
+    return _counting("loop", aiotf.Graph(), [], [])
+
+
+async def count_in_stream(context, limit):
+    """`limit`, by a loop that never ends if that is negative."""
+    async with context.stream() as stream:
+        return await (await stream.call(_loop_function(), limit)).numpy()
+
+
+async def fail_in_stream(context, n):
+    """-n, from a stream that has just failed."""
+    async with context.stream() as stream:
+        with pytest.raises(aiotf.errors.InvalidArgumentError, match="op Reshape failed"):
+            await stream.execute("Neg", await stream.execute("Reshape", n, [2]))
+            await stream.wait()
+        return await (await stream.execute("Neg", n)).numpy()

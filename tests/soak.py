@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import gc
+import logging
 import random
 import resource
 import tempfile
@@ -14,9 +15,11 @@ import numpy as np
 
 import aiotf
 from aiotf.testing import assert_no_leaks
+from tests.eager_support import count_in_stream, fail_in_stream, sum_eagerly
 from tests.support import FOR_EVER, run_tensorflow
 
 CALLERS = 16
+EAGER_SHARE = 0.15
 MOST_GROWTH_MB = 30
 
 
@@ -24,12 +27,29 @@ def resident_mb():
     return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize() / 2**20
 
 
-def pick_work(session, model, chance, will_be_cancelled):
+def pick_eager_work(context, chance, will_be_cancelled):
+    async def echo(text):
+        return await (await context.execute("Identity", [text, b""])).numpy()
+
+    kind, n = chance.random(), chance.randrange(10)
+    if kind < 0.05:
+        return count_in_stream(context, FOR_EVER if will_be_cancelled else n), n
+    if kind < 0.1:
+        return fail_in_stream(context, n), -n
+    if kind < 0.3:
+        return sum_eagerly(context, n), n * (n - 1) // 2
+    text = chance.randbytes(8) * chance.randrange(1, 2500)
+    return echo(text), [text, b""]
+
+
+def pick_work(session, model, contexts, chance, will_be_cancelled):
     """A coroutine, and what `tolist()` of its result must be."""
 
     async def look_up(ids):
         return (await model.predict(ids, signature="look_up"))["y"]
 
+    if chance.random() < EAGER_SHARE:
+        return pick_eager_work(chance.choice(contexts), chance, will_be_cancelled)
     kind, n = chance.random(), chance.randrange(10)
     if kind < 0.01 and will_be_cancelled:
         return session.run(chance.choice(["loop:0", "dequeue:0"]), {"n:0": FOR_EVER}), None
@@ -43,11 +63,11 @@ def pick_work(session, model, chance, will_be_cancelled):
     return look_up([n, 9 - n]), [10 * n, 90 - 10 * n]
 
 
-async def caller(session, model, runs, chance, outcomes):
+async def caller(session, model, contexts, runs, chance, outcomes):
     loop = asyncio.get_running_loop()
     for _ in range(runs):
         will_be_cancelled = chance.random() < 1 / 3
-        work, expected = pick_work(session, model, chance, will_be_cancelled)
+        work, expected = pick_work(session, model, contexts, chance, will_be_cancelled)
         task = asyncio.create_task(work)
         if will_be_cancelled:
             outcomes["cancellations sent"] += 1
@@ -69,6 +89,8 @@ async def load_and_close(exports, cycles, chance):
             n = chance.randrange(10)
             assert (await model.predict([n], signature="loop"))["y"] == n
             assert (await model.predict(["a" * 50_000], signature="shout"))["text"] == b"A" * 50_000
+        async with aiotf.EagerContext(async_mode=n % 2 == 0) as context:
+            assert await sum_eagerly(context, n) == n * (n - 1) // 2
 
 
 async def soak(exports, runs, cycles):
@@ -76,11 +98,14 @@ async def soak(exports, runs, cycles):
     async with (
         aiotf.Session(aiotf.Graph.from_graph_def(exports / "graph.pb")) as session,
         await aiotf.Model.load(exports / "toolbox", batching=aiotf.Batching()) as model,
+        aiotf.EagerContext() as sync_context,
+        aiotf.EagerContext(async_mode=True) as async_context,
     ):
+        contexts = sync_context, async_context
 
         async def phase(runs, cycles):
             outcomes = Counter()
-            callers = (caller(session, model, runs // CALLERS, chance, outcomes) for _ in range(CALLERS))
+            callers = (caller(session, model, contexts, runs // CALLERS, chance, outcomes) for _ in range(CALLERS))
             await asyncio.gather(load_and_close(exports, cycles, chance), *callers)
             gc.collect()
             return outcomes, resident_mb()
@@ -98,6 +123,7 @@ if __name__ == "__main__":
     parser.add_argument("--runs", type=int, default=1_000_000)
     parser.add_argument("--cycles", type=int, default=200)
     arguments = parser.parse_args()
+    logging.getLogger("aiotf").disabled = True  # a cancelled stream logs the failure that it was about to raise
     with tempfile.TemporaryDirectory() as folder, assert_no_leaks():
         asyncio.run(soak(run_tensorflow("exports", Path(folder)), arguments.runs, arguments.cycles))
     gc.collect()

@@ -11,11 +11,9 @@ import pytest
 import aiotf
 from aiotf import EagerContext, errors
 from tests.eager_support import Channel, asyncio_only, both_modes, counting_function, value_of
-from tests.support import occupied, until
+from tests.support import FOR_EVER, occupied, until
 
 pytestmark = pytest.mark.anyio
-
-FOR_EVER = -1
 
 
 @pytest.fixture

@@ -12,6 +12,7 @@ from hypothesis.stateful import RuleBasedStateMachine, precondition, rule, run_s
 import aiotf
 from aiotf import errors
 from aiotf.testing import assert_no_leaks
+from tests.eager_support import count_in_stream, fail_in_stream, sum_eagerly
 from tests.support import FOR_EVER
 
 PICK = st.integers(0, 100)
@@ -39,9 +40,14 @@ class Machine(RuleBasedStateMachine):
         self.runs, self.closes = [], []
         self.opened = 0
         self.open_session()
+        self.open_context(async_mode=True)
 
-    def pick(self, index):
-        return sorted(self.owners)[index % len(self.owners)]
+    def of_kind(self, kind):
+        return [key for key, (owner, *_) in self.owners.items() if isinstance(owner, kind)]
+
+    def pick(self, index, kind=object):
+        keys = self.of_kind(kind)
+        return keys[index % len(keys)]
 
     def start(self, owner, coroutine, expected):
         self.runs.append(Run(self.loop.create_task(coroutine), owner, expected, owner in self.closing))
@@ -51,25 +57,49 @@ class Machine(RuleBasedStateMachine):
     def let_time_pass(self, seconds):
         self.loop.run_until_complete(asyncio.sleep(seconds))
 
-    @precondition(lambda self: len(self.owners) < 3)
+    @precondition(lambda self: len(self.owners) < 4)
+    @rule(async_mode=st.booleans())
+    def open_context(self, async_mode):
+        self.opened += 1
+        self.owners[self.opened] = (aiotf.EagerContext(async_mode=async_mode, executor=self.executor, max_pending=8),)
+
+    @precondition(lambda self: len(self.owners) < 4)
     @rule()
     def open_session(self):
         session = aiotf.Session(self.graph, executor=self.executor)
         self.opened += 1
         self.owners[self.opened] = session, session.make_callable("double:0", ["x:0"], batching=aiotf.Batching(4))
 
-    @precondition(lambda self: self.owners)
+    @precondition(lambda self: self.of_kind(aiotf.Session))
     @rule(index=PICK, n=st.sampled_from([0, 5, 2000, FOR_EVER]))
     def run_loop(self, index, n):
-        owner = self.pick(index)
+        owner = self.pick(index, aiotf.Session)
         self.start(owner, self.owners[owner][0].run("loop:0", {"n:0": n}), None if n == FOR_EVER else n * (n - 1) // 2)
 
-    @precondition(lambda self: self.owners)
+    @precondition(lambda self: self.of_kind(aiotf.Session))
     @rule(index=PICK, count=st.integers(1, 6))
     def run_batched(self, index, count):
-        owner = self.pick(index)
+        owner = self.pick(index, aiotf.Session)
         for x in range(count):
             self.start(owner, self.owners[owner][1]([[x, index]]), [[2 * x, 2 * index]])
+
+    @precondition(lambda self: self.of_kind(aiotf.EagerContext))
+    @rule(index=PICK, n=st.sampled_from([1, 40]))
+    def run_eager_ops(self, index, n):
+        owner = self.pick(index, aiotf.EagerContext)
+        self.start(owner, sum_eagerly(self.owners[owner][0], n), n * (n - 1) // 2)
+
+    @precondition(lambda self: self.of_kind(aiotf.EagerContext))
+    @rule(index=PICK, n=st.sampled_from([5, FOR_EVER]))
+    def run_eager_loop(self, index, n):
+        owner = self.pick(index, aiotf.EagerContext)
+        self.start(owner, count_in_stream(self.owners[owner][0], n), None if n == FOR_EVER else n)
+
+    @precondition(lambda self: self.of_kind(aiotf.EagerContext))
+    @rule(index=PICK)
+    def fail_an_eager_op(self, index):
+        owner = self.pick(index, aiotf.EagerContext)
+        self.start(owner, fail_in_stream(self.owners[owner][0], index), -index)
 
     @precondition(lambda self: self.runs)
     @rule(index=PICK)
@@ -86,6 +116,8 @@ class Machine(RuleBasedStateMachine):
         self.let_time_pass(0)
         if cancelled:
             self.closes[-1].cancel()
+        # Eager work is many calls, and a close refuses those still to come.
+        if cancelled or owner in self.of_kind(aiotf.EagerContext):
             for run in self.runs:
                 run.may_be_refused |= run.owner == owner
 
@@ -121,5 +153,5 @@ class Machine(RuleBasedStateMachine):
 
 @pytest.mark.filterwarnings("ignore::ResourceWarning")
 def test_any_sequence_keeps_the_contract(exported_graph):
-    limits = settings(derandomize=True, deadline=None, database=None, max_examples=30, stateful_step_count=25)
+    limits = settings(derandomize=True, deadline=None, database=None, max_examples=50, stateful_step_count=25)
     run_state_machine_as_test(lambda: Machine(exported_graph), settings=limits)

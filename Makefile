@@ -1,14 +1,33 @@
 PYTHON ?= python3
 VENV ?= .venv
+EXPORT_VENV ?= build/export-venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench soak
+.PHONY: demo test test-ray test-pretrained lint bench soak
 
 demo: $(VENV)/.extra-cpu
 	$(BIN)/python examples/classify_digits.py
 
 test: $(VENV)/.extra-test
 	$(BIN)/python -m pytest $(ARGS)
+
+# Ray's servers are kept in a network namespace that has only loopback.
+test-ray: $(VENV)/.extra-test $(VENV)/.extra-ray
+	$(BIN)/python -m tests.loopback $(BIN)/python -m pytest tests/check_ray.py $(ARGS)
+
+test-pretrained: $(VENV)/.extra-test build/minilm
+	$(BIN)/python -m pip install --quiet "tokenizers>=1"
+	$(BIN)/python -m pytest tests/check_pretrained.py $(ARGS)
+
+# keras-hub needs an older Keras, so it gets an environment of its own. Its dependencies would bring
+# tensorflow-text, which the export does not use, and with that a second TensorFlow.
+build/minilm:
+	$(PYTHON) -m venv $(EXPORT_VENV)
+	$(EXPORT_VENV)/bin/python -m pip install --quiet --editable ".[cpu]" keras==3.15.1 huggingface_hub kagglehub \
+		regex safetensors sentencepiece tokenizers
+	$(EXPORT_VENV)/bin/python -m pip install --quiet --no-deps "keras-hub==0.32.*"
+	$(EXPORT_VENV)/bin/python examples/export_minilm.py $@.partial
+	mv $@.partial $@
 
 lint: $(VENV)/.extra-test $(VENV)/.extra-lint
 	$(BIN)/ruff check .

@@ -9,7 +9,6 @@ import aiotf
 from benchmarks import harness, models, peers
 
 GOALS = {"affine": {1: 2.5, 64: 3.5}, "mlp": {1: 2, 64: 3}, "mobilenet": {1: 1, 4: 1}}
-BACKENDS = ("asyncio", "uvloop", "trio")
 
 
 def measure(name: str):
@@ -20,7 +19,7 @@ def measure(name: str):
     for callers, goal in GOALS[name].items():
         to_thread = peers.to_thread_contenders(name, callers)
         predict = functools.partial(model.predict, rows)
-        ours = {backend: functools.partial(harness.awaited, predict, callers, backend) for backend in BACKENDS}
+        ours = {backend: functools.partial(harness.awaited, predict, callers, backend) for backend in harness.BACKENDS}
         with peers.bare_session_runs(model, rows) as runs:
             floors = {f"floor {index}": functools.partial(harness.blocking, run) for index, run in enumerate(runs)}
             rate = {key: sample.rate for key, sample in harness.interleave(to_thread | ours | floors).items()}
@@ -36,5 +35,5 @@ def measure(name: str):
 
 if __name__ == "__main__":
     print("Calls a second. The ratio is aiotf on asyncio to the faster peer.\n")
-    header = ["Model", "Callers", "to_thread(signature)", "to_thread(Session.run)", *BACKENDS, "Bare run", "Ratio"]
+    header = ["Model", "Callers", "to_thread(signature)", "to_thread(Session.run)", *harness.BACKENDS, "Bare run", "Ratio"]
     harness.print_table(header, (row for name in GOALS for row in measure(name)))

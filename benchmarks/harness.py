@@ -13,6 +13,7 @@ from typing import Any
 import anyio
 import numpy as np
 
+BACKENDS = ("asyncio", "uvloop", "trio")
 ROUNDS = int(os.environ.get("BENCH_ROUNDS", "7"))
 SECONDS = float(os.environ.get("BENCH_SECONDS", "0.5"))
 
@@ -79,17 +80,21 @@ def blocking(call: Callable[[], Any]) -> Sample:
     return _sample(latencies, before - start)
 
 
-def interleave(contenders: Mapping[str, Callable[[], Sample]]) -> dict[str, Sample]:
+def interleave(contenders: Mapping[str, Callable[[], Sample]], rounds: int = ROUNDS) -> dict[str, Sample]:
     """Each contender's medians over the rounds."""
-    rounds = [{name: measure() for name, measure in contenders.items()} for _ in range(ROUNDS)]
+    taken = [{name: measure() for name, measure in contenders.items()} for _ in range(rounds)]
     return {
-        name: Sample(*(statistics.median(getattr(r[name], key) for r in rounds) for key in ("rate", "p50", "p99")))
+        name: Sample(*(statistics.median(getattr(r[name], key) for r in taken) for key in ("rate", "p50", "p99")))
         for name in contenders
     }
 
 
 def against(ratio: float, goal: float) -> str:
     return f"{ratio:.2f}x (goal {goal:g}x{'' if ratio >= goal else ', MISSED'})"
+
+
+def within(value: float, limit: float) -> str:
+    return f"{value:.2f} (at most {limit:g}{'' if value <= limit else ', MISSED'})"
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -205,6 +205,12 @@ void TF_OpDefinitionBuilderAddInput(void *, const char *), TF_OpDefinitionBuilde
 void TF_OpDefinitionBuilderAddAttr(void *, const char *), TF_RegisterOpDefinition(void *, void *);
 void TF_RegisterKernelBuilder(const char *, void *, void *), TF_DeleteTensor(void *), TF_DeleteStatus(void *);
 void TF_GetInput(void *, int, void **, void *), TF_SetOutput(void *, int, void *, void *);
+void TF_OpDefinitionBuilderSetShapeInferenceFunction(void *, void (*)(void *, void *));
+void TF_ShapeInferenceContextSetUnknownShape(void *, void *);
+
+static void leave_shape_unknown(void *context, void *status) {
+  TF_ShapeInferenceContextSetUnknownShape(context, status);
+}
 
 static void give_second_input(void *kernel, void *context) {
   void *status = TF_NewStatus(), *tensor;
@@ -220,6 +226,7 @@ __attribute__((constructor)) static void add_op(void) {
   TF_OpDefinitionBuilderAddInput(op, "y: T");
   TF_OpDefinitionBuilderAddOutput(op, "z: T");
   TF_OpDefinitionBuilderAddAttr(op, "T: type");
+  TF_OpDefinitionBuilderSetShapeInferenceFunction(op, leave_shape_unknown);
   TF_RegisterOpDefinition(op, status);
   TF_RegisterKernelBuilder("Right", TF_NewKernelBuilder("Right", "CPU", 0, give_second_input, 0), status);
 }

@@ -141,7 +141,7 @@ class Plan:
             job.expect_blocking()
         if self._gated:
             return self.runtime.run_gated(job, step, arrays, options, metadata)
-        return step.run(self.runtime.pointer, arrays, options, metadata)
+        return self.runtime.run(job, step, arrays, options, metadata)
 
     def _elements(self) -> tuple[list[Output], list[Output], list[Operation]]:
         graph = self.runtime.graph

@@ -1,5 +1,6 @@
 """How an eager context closes: after its queues, and without waiting for ever on a blocked op."""
 
+import threading
 import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -13,8 +14,8 @@ if TYPE_CHECKING:
 
 _STUCK_AFTER_SECONDS = 0.5
 _POLL_SECONDS = 0.002
-# Of one CPU. A process that uses less is not running a function's loop.
-_IDLE_LOAD = 0.3
+# Of one CPU. A function's loop gets more than this even on a crowded machine.
+_IDLE_LOAD = 0.02
 
 
 class ContextLifetime(Lifetime):
@@ -66,7 +67,7 @@ class ContextLifetime(Lifetime):
                 jobs = [job for job in self.jobs if job.state == RUNNING and job is not self._guard]
                 running = {self.cancellers.get(job) for job in jobs}
                 running.update(*(queue.running() for queue in self.queues))
-            now, cpu = time.monotonic(), time.process_time()
+            now, cpu = time.monotonic(), _background_cpu_seconds()
             waiting = [canceller for canceller in running if canceller is not None and canceller.waits_for_peer]
             if running != suspects or len(waiting) < len(running):
                 suspects, since, cpu_since = running, now, cpu
@@ -78,3 +79,12 @@ class ContextLifetime(Lifetime):
                         canceller.cancel()
                 since, cpu_since = now, cpu
             time.sleep(_POLL_SECONDS)
+
+
+def _background_cpu_seconds() -> float:
+    """The process's CPU time, less this thread's and that of the main one, which never runs an op."""
+    seconds = time.process_time() - time.thread_time()
+    main = threading.main_thread().ident
+    if main is not None and hasattr(time, "pthread_getcpuclockid"):
+        seconds -= time.clock_gettime(time.pthread_getcpuclockid(main))
+    return seconds

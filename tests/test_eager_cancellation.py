@@ -151,7 +151,7 @@ async def test_cancelling_a_stream_stops_its_ops_and_no_others(async_mode):
             await channel.get()
             await until(lambda: len(tensors) == 2)
         for tensor in tensors:
-            with pytest.raises(errors.ClosedError, match="stopped"):
+            with pytest.raises(errors.ClosedError, match="(stopped|dropped) by a close"):
                 await tensor.numpy()
         await other.put(1.0)
         assert await taken.numpy() == 1
@@ -197,20 +197,32 @@ async def test_a_close_lets_accepted_work_finish(async_mode, executor, tmp_path)
 
 
 @asyncio_only
-@both_modes
-async def test_a_close_stops_an_op_that_nothing_can_unblock(async_mode):
+async def test_a_close_stops_a_running_op_that_nothing_can_unblock():
     async def blocked():
-        with pytest.raises(errors.ClosedError, match=r"QueueDequeueV2.* no op was left that could unblock it"):
-            await value_of(channel.take(ctx))
+        with pytest.raises(errors.ClosedError, match=r"QueueDequeueV2.* could unblock it"):
+            await channel.take(ctx)
 
-    async with anyio.create_task_group() as group:
-        ctx = EagerContext(async_mode=async_mode)
+    async with anyio.create_task_group() as group, EagerContext() as ctx:
         channel = await Channel.open(ctx)
         group.start_soon(blocked)
         await until(stoppable_ops)
-        await anyio.wait_all_tasks_blocked()
-        with contextlib.suppress(errors.ClosedError):  # whoever of the two is first hears of it
-            await ctx.aclose()
+
+
+@asyncio_only
+async def test_a_close_stops_a_queued_op_that_nothing_can_unblock():
+    with pytest.raises(errors.ClosedError, match=r"QueueDequeueV2.* could unblock it.*\n1 op queued after it"):
+        async with EagerContext(async_mode=True) as ctx:
+            await ctx.execute("Neg", await (await Channel.open(ctx)).take(ctx))
+
+
+@asyncio_only
+async def test_a_close_stops_a_function_that_nothing_can_unblock():
+    graph = aiotf.Graph()
+    handle = graph.placeholder("resource")
+    take = graph.to_function("take", [handle], [graph.op("QueueDequeueV2", handle, component_types=["float32"])])
+    with pytest.raises(errors.ClosedError, match="could unblock it"), anyio.fail_after(60):
+        async with EagerContext(async_mode=True) as ctx:
+            await ctx.call(take, (await Channel.open(ctx)).handle)
 
 
 @asyncio_only

@@ -151,7 +151,7 @@ async def test_cancelling_a_stream_stops_its_ops_and_no_others(async_mode):
             await channel.get()
             await until(lambda: len(tensors) == 2)
         for tensor in tensors:
-            with pytest.raises(errors.ClosedError, match="(stopped|dropped) by a close"):
+            with pytest.raises(errors.ClosedError, match=r"(stopped|dropped) by a close"):
                 await tensor.numpy()
         await other.put(1.0)
         assert await taken.numpy() == 1

@@ -14,9 +14,11 @@ from tests.support import SHARED_MODELS, needs_shared_models
 
 
 def client_of(*arguments):
-    with aiotf_serve(*arguments, "--name", "m") as (_, url):
-        with httpx.Client(base_url=url.removesuffix("/v1/models/m"), timeout=60, trust_env=False) as client:
-            yield client
+    with (
+        aiotf_serve(*arguments, "--name", "m") as (_, url),
+        httpx.Client(base_url=url.removesuffix("/v1/models/m"), timeout=60, trust_env=False) as client,
+    ):
+        yield client
 
 
 @pytest.fixture(scope="module")

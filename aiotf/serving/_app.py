@@ -13,18 +13,8 @@ import anyio.to_thread
 from aiotf import Error, Model, errors
 from aiotf._json_tensors import brief
 from aiotf.serving import _metadata, _metrics
-from aiotf.serving._asgi import (
-    Disconnected,
-    Header,
-    Message,
-    Receive,
-    Refusal,
-    Send,
-    read_body,
-    respond,
-    route_path,
-    while_connected,
-)
+from aiotf.serving._asgi import Disconnected, Header, Message, Receive, Refusal, Send, read_body, respond, route_path
+from aiotf.serving._disconnect import while_connected
 from aiotf.serving._json import serialize
 from aiotf.serving._methods import read_request
 from aiotf.serving._routes import RUNS, Route, find_route

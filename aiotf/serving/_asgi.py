@@ -1,20 +1,12 @@
-"""One HTTP exchange in ASGI: reading the body, answering, and noticing that the client has left."""
+"""One HTTP exchange in ASGI: finding its path, reading its body, and answering."""
 
-import asyncio
 from collections.abc import Awaitable, Callable, MutableMapping, Sequence
-from typing import Any, TypeVar
-
-import anyio
+from typing import Any
 
 Message = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[Message]]
 Send = Callable[[Message], Awaitable[None]]
 Header = tuple[bytes, bytes]
-
-_T = TypeVar("_T")
-
-# A task that listens for the disconnect costs as much as a small run, so only slower runs get one.
-_LISTEN_AFTER_SECONDS = 0.05
 
 
 class Refusal(Exception):
@@ -65,46 +57,3 @@ async def respond(send: Send, status: int, body: bytes, headers: Sequence[Header
     headers = [*headers, (b"content-length", b"%d" % len(body))]
     await send({"type": "http.response.start", "status": status, "headers": headers})
     await send({"type": "http.response.body", "body": body})
-
-
-async def while_connected(receive: Receive, work: Awaitable[_T]) -> _T:
-    """Await `work`, but cancel it and raise `Disconnected` if the client leaves. The body must have been read."""
-    try:
-        task = asyncio.current_task()
-    except RuntimeError:
-        task = None
-    if task is None:
-        return await _while_connected_on_trio(receive, work)
-
-    listener: asyncio.Handle | asyncio.Task[None]
-
-    def listen() -> None:
-        nonlocal listener
-        listener = loop.create_task(_cancel_on_disconnect(receive, scope))
-
-    loop = task.get_loop()
-    listener = loop.call_later(_LISTEN_AFTER_SECONDS, listen)
-    try:
-        with anyio.CancelScope() as scope:
-            return await work
-    finally:
-        listener.cancel()
-    raise Disconnected
-
-
-async def _while_connected_on_trio(receive: Receive, work: Awaitable[_T]) -> _T:
-    failure: Exception = Disconnected()
-    async with anyio.create_task_group() as group:
-        group.start_soon(_cancel_on_disconnect, receive, group.cancel_scope)
-        try:
-            return await work
-        except Exception as error:
-            failure = error  # the task group would wrap it
-        finally:
-            group.cancel_scope.cancel()
-    raise failure
-
-
-async def _cancel_on_disconnect(receive: Receive, scope: anyio.CancelScope) -> None:
-    if (await receive())["type"] == "http.disconnect":
-        scope.cancel()

@@ -45,6 +45,9 @@ async def test_a_missed_deadline_is_504_and_stops_the_run(models):
             response = await client.post(PREDICT, json=FOREVER)
             assert (response.status_code, "timeout" in response.json()["error"]) == (504, True)
             await until(lambda: model.stats().running == 0)
+            many = {"signature_name": "regress", "examples": [{}] * 500_000}
+            response = await client.post("/v1/models/m:regress", json=many)
+            assert (response.status_code, "Send fewer" in response.json()["error"]) == (504, True)
         assert (await model.predict([[1, 2]]))["y"].tolist() == [[2, 4]], "the caller's model stays open"
 
 

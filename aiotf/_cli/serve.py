@@ -62,6 +62,8 @@ def serve(
             address = f"[{address}]" if ":" in address else address
             logger.info("Serving http://%s:%d/v1/models/%s", address, bound_port, quote(name))
             await server.serve([listener])
+            if server.force_exit:  # a second Ctrl-C, which must not wait for the runs
+                os._exit(128 + signal.SIGINT)
 
     with _listen(host, port) as listener:
         run(load_and_serve(listener))

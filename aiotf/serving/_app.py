@@ -200,9 +200,9 @@ class App:
             model = await _loaded(served)
             deadline = monotonic() + self._timeout
             if len(body) <= _INLINE_BYTES:
-                run = read_request(model, route.action, body, limit)
+                run = read_request(model, route.action, body, limit, deadline)
             else:
-                run = await anyio.to_thread.run_sync(read_request, model, route.action, body, limit)
+                run = await anyio.to_thread.run_sync(read_request, model, route.action, body, limit, deadline)
             _check_version(served, route)  # last, since the version may change at any await
             call = model.predict(run.inputs, signature=run.signature, timeout=deadline - monotonic())
             outputs = await while_connected(receive, call)

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping
+from time import monotonic
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +10,7 @@ from numpy.typing import NDArray
 
 from aiotf import DType, Model, Signature, encode_example
 from aiotf._json_tensors import brief, decode_inputs, decode_string, encode_output, find_signature, flatten, is_named
-from aiotf.errors import InvalidArgumentError
+from aiotf.errors import DeadlineExceededError, InvalidArgumentError
 from aiotf.serving._json import parse_request
 
 Tensors = Mapping[str, NDArray[Any]]
@@ -23,7 +24,7 @@ class Run(NamedTuple):
     respond: Callable[[Tensors], dict[str, Any]]
 
 
-def read_request(model: Model, method: str, body: bytes, max_bytes: float) -> Run:
+def read_request(model: Model, method: str, body: bytes, max_bytes: float, deadline: float) -> Run:
     request = parse_request(body)
     name, signature = find_signature(model, request.get("signature_name"))
     if method == "predict":
@@ -33,7 +34,7 @@ def read_request(model: Model, method: str, body: bytes, max_bytes: float) -> Ru
             return Run(name, decode_inputs(request["inputs"], signature.inputs), _outputs)
         return Run(name, decode_inputs(_columns(request["instances"]), signature.inputs), _predictions)
     _check_takes_examples(method, name, signature)
-    examples = _examples(request, max_bytes)
+    examples = _examples(request, max_bytes, deadline)
     respond = functools.partial(_classifications if method == "classify" else _regressions, len(examples))
     return Run(name, {"inputs": examples}, respond)
 
@@ -76,7 +77,7 @@ def _check_takes_examples(method: str, name: str, signature: Signature) -> None:
         )
 
 
-def _examples(request: dict[str, Any], max_bytes: float) -> NDArray[Any]:
+def _examples(request: dict[str, Any], max_bytes: float, deadline: float) -> NDArray[Any]:
     examples, context = request.get("examples"), request.get("context", {})
     if type(examples) is not list or not examples:
         raise InvalidArgumentError(f'"examples" must be a list of one or more objects, not {brief(examples)}.')
@@ -85,6 +86,8 @@ def _examples(request: dict[str, Any], max_bytes: float) -> NDArray[Any]:
         raise InvalidArgumentError(f"The context, repeated for each example, is over the limit of {max_bytes:,} bytes.")
     serialized = []
     for index, features in enumerate(examples):
+        if monotonic() > deadline:  # millions of examples fit in one body
+            raise DeadlineExceededError("The examples could not be read within the timeout. Send fewer in a request.")
         # Protocol buffers merge when they are concatenated.
         serialized.append(shared + _example(features, f"Example {index}"))
         if both := features.keys() & context.keys():

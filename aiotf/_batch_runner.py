@@ -1,7 +1,7 @@
 """Runs the calls of one batch, and gives each the answer that it would have had alone."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from time import perf_counter
 from typing import cast
 
@@ -10,9 +10,10 @@ import numpy as np
 from aiotf._batch_layout import BatchAxisError, Key, Layout
 from aiotf._batching import Batching
 from aiotf._dtypes import Array
-from aiotf._entry import Call, Entry
+from aiotf._entry import Batch, Call, Entry
 from aiotf._pool import Job
-from aiotf.errors import DeadlineExceededError, Error, InvalidArgumentError, UnavailableError
+from aiotf._wakeup import notify_all
+from aiotf.errors import DeadlineExceededError, Error, InvalidArgumentError, ResourceExhaustedError, UnavailableError
 
 _NO_CALLER_AT_FAULT = (BatchAxisError, DeadlineExceededError, UnavailableError)
 _MOST_KEYS_REMEMBERED = 4096
@@ -25,27 +26,32 @@ class BatchRunner:
         self._entry = entry
         self._settings = settings
         self._sizes = tuple(settings.allowed_sizes)
-        # Key -> the one number of rows that the outputs have been seen to follow, or _PROVEN after a second.
-        self._followed: dict[Key, int] = {}
+        # The one number of rows that the outputs have been seen to follow, or _PROVEN after a second.
+        # By the key's hash, since a key holds the bytes of shared inputs.
+        self._followed: dict[int, int] = {}
 
-    def run(self, job: Job, calls: Sequence[Call], answer: Callable[[Sequence[Call]], None]) -> None:
-        """Set each call's value or error, and pass it to `answer` once."""
+    def run(self, batch: Batch, calls: Sequence[Call]) -> None:
+        """Answer every call."""
         try:
-            if job.stopped or all(call.stopped for call in calls):
-                raise job.owner.refusal()
-            parts = self._run_together(job, calls)
+            if batch.stopped or (calls[0].stopped and all(call.stopped for call in calls)):
+                raise (batch.owner if batch.owner.closing else batch.pool.ledger).refusal()
+            parts = self._run_together(batch, calls)
         except BaseException as error:
-            if len(calls) > 1 and not job.stopped and self._may_retry(error):
+            if isinstance(error, MemoryError):
+                error = ResourceExhaustedError(f"The batch does not fit in memory. {error}")
+            if len(calls) > 1 and not batch.stopped and self._may_retry(error):
                 parts = calls[: len(calls) // 2], calls[len(calls) // 2 :]
             else:
                 parts = None
                 for call in calls:  # one each, since raising writes to an exception
                     call.error = error if len(calls) == 1 else copy.copy(error)
         if parts is None:
-            answer(calls)
-        else:
-            for part in parts:
-                self.run(job, part, answer)
+            batch.retire_calls(calls)
+            return
+        for part in parts:
+            notify_all(batch.last_answered)
+            batch.last_answered = ()
+            self.run(batch, part)
 
     def warm_up(self, job: Job, arrays: list[Array]) -> None:
         """Run a sample, at every allowed size if there are such."""
@@ -72,12 +78,8 @@ class BatchRunner:
         else:
             arrays = self.layout.join(key, [call.arrays for call in calls])
             rows = sum([call.rows for call in calls])
-            # An output may have as many elements as the batch has rows by chance, and would be mis-sliced.
-            if self._followed.get(key, rows) == rows:
-                if not entry.plan.traits().writes_state:
-                    self._probe(job, key, arrays, rows)
-                elif any(rows in array.shape[1:] for array in arrays):
-                    return calls[:1], calls[1:]
+            if not self._may_slice(job, key, arrays, rows):
+                return calls[:1], calls[1:]
             results = self._run_rows(job, key, arrays, rows)
             start = 0
             for call in calls:
@@ -90,7 +92,11 @@ class BatchRunner:
     def _run_whole(self, job: Job, key: Key, arrays: list[Array], rows: int) -> list[Array]:
         most = self._settings.max_size
         if rows <= most:
+            if self._size_for(rows) != rows:
+                self._may_slice(job, key, arrays, rows)
             return self._run_rows(job, key, arrays, rows)
+        if not self._may_slice(job, key, arrays, most):
+            return self._run_sized(job, key, arrays, rows, counted=True)
         return self.layout.rejoin(
             [
                 self._run_rows(job, key, self.layout.select(key, arrays, slice(at, at + most)), min(most, rows - at))
@@ -99,7 +105,7 @@ class BatchRunner:
         )
 
     def _run_rows(self, job: Job, key: Key, arrays: list[Array], rows: int) -> list[Array]:
-        size = next(size for size in self._sizes if size >= rows) if self._sizes else rows
+        size = self._size_for(rows)
         if size == rows:
             return self._run_sized(job, key, arrays, size, counted=True)
         if self._entry.plan.traits().writes_state:
@@ -107,19 +113,32 @@ class BatchRunner:
         results = self._run_sized(job, key, self.layout.select(key, arrays, np.arange(size) % rows), size, counted=True)
         return [result[:rows].copy() for result in results]
 
-    def _probe(self, job: Job, key: Key, arrays: list[Array], rows: int) -> None:
-        """Run the first row at another size than the batch's."""
-        own = next((size for size in self._sizes if size >= rows), rows)
-        other = next((size for size in self._sizes or (1,) if size != own), None)
-        if other is not None and self._followed.get(key, own) == own:
+    def _size_for(self, rows: int) -> int:
+        return next(size for size in self._sizes if size >= rows) if self._sizes else rows
+
+    def _may_slice(self, job: Job, key: Key, arrays: list[Array], rows: int) -> bool:
+        """An output may have as many elements as a run has rows by chance, so it must be seen at another size too.
+
+        Raises if it does not follow the rows. False if that is in doubt and cannot be tried.
+        """
+        size = self._size_for(rows)
+        if self._followed.get(hash(key), size) != size:
+            return True
+        in_doubt = any(size in array.shape[1:] for array in arrays)
+        if self._entry.plan.traits().writes_state:
+            return not in_doubt
+        others = [other for other in self._sizes if other != size]
+        if others or in_doubt or not self._sizes:
+            other = others[0] if others else 1 + (size == 1)
             self._run_sized(job, key, self.layout.select(key, arrays, np.zeros(other, int)), other)
+        return True
 
     def _run_sized(self, job: Job, key: Key, arrays: list[Array], size: int, counted: bool = False) -> list[Array]:
         results = self._timed(job, arrays, size) if counted else self._entry.plan.run(job, arrays)
         self.layout.check_outputs(results, size)
         followed = self._followed
-        if followed.setdefault(key, size) != size:
-            followed[key] = _PROVEN
+        if followed.setdefault(hash(key), size) != size:
+            followed[hash(key)] = _PROVEN
         if len(followed) > _MOST_KEYS_REMEMBERED:
             followed.clear()
         return results

@@ -2,7 +2,7 @@
 
 import threading
 from collections import OrderedDict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from time import perf_counter
 
 from aiotf._batch_layout import Layout
@@ -74,7 +74,7 @@ class Batcher:
             if calls:
                 now = perf_counter()
                 self._entry.recorder.waits.extend([now - call.created for call in calls])
-                self.runner.run(batch, calls, self._answer)
+                self.runner.run(batch, calls)
         finally:
             with LOCK:
                 self._running -= 1
@@ -162,14 +162,3 @@ class Batcher:
                 groups[key] = group
         batch.listeners = len(calls)
         return unwanted
-
-    @staticmethod
-    def _answer(calls: Sequence[Call]) -> None:
-        with LOCK:
-            for call in calls:
-                if not call.stopped and call.batch is not None:
-                    call.batch.listeners -= 1
-                call.batch = None
-                del call.arrays
-                call.retire()
-        notify_all(calls)

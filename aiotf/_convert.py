@@ -68,9 +68,24 @@ def check_shape(actual: tuple[int, ...], expected: Shape, label: str) -> None:
 
 def _as_array(value: Any, label: str, dtype: type | None = None) -> Array:
     try:
-        return np.asarray(value, dtype)
+        return np.asarray(value, dtype) if dtype or type(value) is not list else _from_list(value)
     except (ValueError, TypeError, OverflowError) as error:
         raise InvalidArgumentError(f"{label} is not a rectangular array: {error}") from None
+
+
+def _from_list(rows: list[Any]) -> Array:
+    """NumPy holds the GIL while it reads a list, so a long one is read in pieces."""
+    row_size, row = 1, rows[0] if rows else None
+    for _ in range(_MOST_AXES):
+        if type(row) is not list or not row:
+            break
+        row_size, row = row_size * len(row), row[0]
+    if row_size * len(rows) <= _PIECE:
+        return np.asarray(rows)
+    if row_size > _PIECE:
+        return np.stack([_from_list(row) if type(row) is list else np.asarray(row) for row in rows])
+    step = _PIECE // row_size
+    return np.concatenate([np.asarray(rows[start : start + step]) for start in range(0, len(rows), step)])
 
 
 def _to_strings(value: Any, label: str) -> Array:

@@ -80,7 +80,7 @@ class Call(Job):
 
     def withdraw(self) -> None:
         if self.home is not None:
-            del self.home[self]
+            self.home.pop(self, None)
 
     def abort(self, reason: Error | None) -> None:
         leaves_batch = self.state == RUNNING and not self.stopped
@@ -96,3 +96,18 @@ class Batch(Job):
 
     weight = 0
     listeners = 0  # its calls that are neither answered nor stopped
+    last_answered: Sequence[Call] = ()
+
+    def answered(self) -> Sequence[Call]:
+        # Woken any sooner, a caller's next call would find this worker still busy.
+        return self.last_answered
+
+    def retire_calls(self, calls: Sequence[Call]) -> None:
+        with LOCK:
+            for call in calls:
+                if not call.stopped:
+                    self.listeners -= 1
+                call.batch = None
+                del call.arrays
+                call.retire()
+        self.last_answered = calls

@@ -27,6 +27,7 @@ class Lifetime(Ledger):
         super().__init__(label)
         self.aborted = False
         self.freed = threading.Event()
+        self.when_freed: Callable[[], object] | None = None  # called under LOCK
         self._free: Callable[[], object] | None = free
         self._interrupt = interrupt
         self._closers: list[Ticket] = []
@@ -35,7 +36,10 @@ class Lifetime(Ledger):
         with LOCK:
             if in_unsafe_fork():
                 return
-            self.closing = True
+            if not self.closing:
+                self.closing = True
+                for job in [job for job in self.jobs if job.is_orphaned()]:
+                    job.abandon()
             if not self.jobs:
                 self.drained()
 
@@ -65,13 +69,13 @@ class Lifetime(Ledger):
             self.abort()
             raise
 
-    async def wait_freed(self) -> None:
+    async def wait_freed(self, timeout: float | None = None) -> None:
         closer = Ticket()
         with LOCK:
             closer.done = self.freed.is_set()
             if not closer.done:
                 self._closers.append(closer)
-        await wait(closer)
+        await wait(closer, timeout)
 
     def drained(self) -> None:
         free, self._free, self._interrupt = self._free, None, None
@@ -84,6 +88,9 @@ class Lifetime(Ledger):
         with LOCK:
             self.freed.set()
             closers, self._closers = self._closers, []
+            when_freed, self.when_freed = self.when_freed, None
+            if when_freed is not None:
+                when_freed()
         for closer in closers:
             closer.error = error
             closer.done = True
@@ -127,13 +134,13 @@ class Closeable:
 @atexit.register
 def _stop_work_at_exit() -> None:
     """TensorFlow's static destructors crash a thread that still computes, so none may when they run."""
-    with LOCK:
-        for job in unfinished_jobs():
-            for ledger in job.owner, job.pool.ledger:
-                if isinstance(ledger, Lifetime):
-                    ledger.abort()
     deadline = time.monotonic() + _EXIT_GRACE_SECONDS
     try:
+        with LOCK:
+            for job in unfinished_jobs():
+                for ledger in job.owner, job.pool.ledger:
+                    if isinstance(ledger, Lifetime):
+                        ledger.abort()
         while unfinished_jobs() and time.monotonic() < deadline:
             time.sleep(0.002)
     finally:

@@ -9,7 +9,9 @@ from typing import Any
 
 import anyio
 import anyio.lowlevel
+import numpy as np
 
+from aiotf._dtypes import Array
 from aiotf._entry import Call, Entries
 from aiotf._pool import NEW, defer
 from aiotf._stats import Recorder
@@ -18,10 +20,14 @@ from aiotf.errors import ClosedError, Error, ForkError, InvalidArgumentError
 
 # A consumer that finds every result ready still lets other tasks run this often.
 _RESULTS_BETWEEN_CHECKPOINTS = 32
+# About a millisecond of the loop. After a larger array, the source is not read until its call is answered.
+_MOST_BYTES_COPIED = 1 << 22
 
 
 class _MappedCall(Call):
     """It belongs to the window and not to whoever waits for it, so a cancelled wait loses nothing."""
+
+    borrows = False  # memory that the source may write to when it is next read
 
     def abandon(self) -> None:
         pass
@@ -51,6 +57,7 @@ class _Window:
         self._return_exceptions = return_exceptions
         self._calls: deque[_MappedCall] = deque()
         self.source: Iterator[Any] | None = None
+        self.copies = True
         self._exhausted = self._closed = self._awaited = False
         self._source_error: Exception | None = None
         self._changed: anyio.Event | None = None
@@ -60,8 +67,7 @@ class _Window:
         return self
 
     async def __anext__(self) -> Any:
-        if self._closed:
-            raise ClosedError("The results of map() can be read only inside its `async with` block.")
+        self._require_open()
         if self._awaited:
             raise RuntimeError("Another task is already waiting for the next result of this map().")
         self._awaited = True
@@ -69,8 +75,10 @@ class _Window:
             self._delivered += 1
             if self._delivered % _RESULTS_BETWEEN_CHECKPOINTS == 0:
                 await anyio.lowlevel.checkpoint()
+            self._require_open()
             self._refill()
             while not self._calls:
+                self._require_open()
                 if self._exhausted:
                     error, self._source_error = self._source_error, None
                     raise error or StopAsyncIteration
@@ -96,27 +104,35 @@ class _Window:
     def close(self) -> None:
         self._closed = True
         while self._calls:  # last first, so that none starts because another has stopped
-            self._calls.pop().drop()
+            call = self._calls.pop()
+            call.drop()
+            call.notify()  # another task may be waiting for it
             self._recorder.count_failure(None)
+        self._announce_change()
 
     async def _next_result(self) -> Any:
         call = self._calls[0]
         try:
             result = call.value if call.done and call.error is None else await wait(call)
         except Exception as error:
+            self._require_open()
             call.drop()
             self._advance()
             self._recorder.count_failure(error)
             if not self._return_exceptions or isinstance(error, (ClosedError, ForkError)):
                 raise
             return error
+        self._require_open()
         self._advance()
         self._recorder.succeeded += 1
         return result
 
+    def _require_open(self) -> None:
+        if self._closed:
+            raise ClosedError("The results of map() can be read only inside its `async with` block.") from None
+
     def _advance(self) -> None:
-        if self._calls:
-            self._calls.popleft()
+        self._calls.popleft()
         self._announce_change()
 
     def _refill(self) -> None:
@@ -134,10 +150,12 @@ class _Window:
 
     def _has_room(self) -> bool:
         calls = self._calls
-        return not calls or (len(calls) < self._size and calls[-1].state != NEW)
+        return not calls or (len(calls) < self._size and calls[-1].state != NEW and not calls[-1].borrows)
 
     def _add(self, inputs: Any) -> None:
-        call = _MappedCall(self._entries, self._signature, inputs)
+        too_large: list[Array] = []
+        call = _MappedCall(self._entries, self._signature, _snapshot(inputs, too_large) if self.copies else inputs)
+        call.borrows = bool(too_large)
         if self._timeout is not None:
             call.set_timeout(self._timeout)
         self._calls.append(call)
@@ -161,6 +179,22 @@ class _Window:
             self._changed = None
 
 
+def _snapshot(value: Any, too_large: list[Array]) -> Any:
+    """A source may refill one buffer or dict for each item, before a worker has read the last."""
+    if isinstance(value, np.ndarray):
+        if value.nbytes <= _MOST_BYTES_COPIED:
+            return value.copy()
+        too_large.append(value)
+    elif isinstance(value, Mapping):
+        return {name: _snapshot(item, too_large) for name, item in value.items()}
+    elif isinstance(value, (list, tuple)):
+        flat = not value or isinstance(value[0], (int, float, str, bytes))
+        return list(value) if flat else [_snapshot(item, too_large) for item in value]
+    elif isinstance(value, bytearray):
+        return bytearray(value)
+    return value
+
+
 @contextlib.asynccontextmanager
 async def open_map(
     owner: object,
@@ -181,6 +215,7 @@ async def open_map(
     window = _Window(entries, recorder, signature, timeout, size, return_exceptions)
     if not isinstance(inputs, AsyncIterable):
         window.source = iter(inputs)
+        window.copies = not isinstance(inputs, (list, tuple, np.ndarray))
         try:
             yield window
         except GeneratorExit:

@@ -1,7 +1,9 @@
 """A SavedModel, called by its signatures."""
 
+import contextlib
 import copy
 import os
+import time
 from collections import Counter
 from collections.abc import AsyncIterable, AsyncIterator, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager
@@ -22,7 +24,7 @@ from aiotf._signature import Signature
 from aiotf._stats import Recorder, Stats
 from aiotf._version import Settings, Version, load_version, warmup_samples
 from aiotf._wakeup import wait
-from aiotf.errors import ClosedError
+from aiotf.errors import ClosedError, DeadlineExceededError
 from aiotf.executor import Executor, executor_or_default
 from aiotf.session import Session
 
@@ -31,8 +33,9 @@ class _Versions(Lifetime):
     """The version that serves, and those that still drain. Closing it closes them all. Its own jobs are reloads."""
 
     def __init__(self, first: Version, settings: Settings) -> None:
-        self.lifetimes = lifetimes = [first.lifetime]
-        super().__init__(first.lifetime.label, free=lambda: [lifetime.freed.wait() for lifetime in lifetimes])
+        super().__init__(first.lifetime.label, free=lambda: None)
+        self.lifetimes: list[Lifetime] = []
+        self._adopt(first.lifetime)
         self.current = first
         self.settings = settings
         self.pool = settings.executor._pool
@@ -48,9 +51,7 @@ class _Versions(Lifetime):
         """Returns the lifetime of the version that was retired."""
         new = load_version(job, source, self.settings)
         with LOCK:
-            self.lifetimes[:] = [
-                lifetime for lifetime in (*self.lifetimes, new.lifetime) if not lifetime.freed.is_set()
-            ]
+            self._adopt(new.lifetime)
             if self.closing or job.stopped or not job.is_wanted():
                 new.lifetime.close()
                 raise ClosedError(f"The {self.label} was closed during the reload.")
@@ -59,6 +60,19 @@ class _Versions(Lifetime):
                 retired, self.current, self._serving_reload = self.current, new, number
             retired.lifetime.close()
         return retired.lifetime
+
+    def _adopt(self, lifetime: Lifetime) -> None:
+        def release() -> None:
+            self.lifetimes.remove(lifetime)
+            if self.closing and not self.jobs:
+                self.drained()
+
+        self.lifetimes.append(lifetime)
+        lifetime.when_freed = release
+
+    def drained(self) -> None:
+        if not self.lifetimes:
+            super().drained()
 
     def close(self) -> None:
         with LOCK:
@@ -129,7 +143,9 @@ class Model(Closeable):
     @property
     def session(self) -> Session:
         """The session of the version that serves now. A reload closes it."""
-        return self._lifetime.current.session
+        session = self._lifetime.current.session
+        session._model = self
+        return session
 
     @property
     def path(self) -> Path:
@@ -187,7 +203,8 @@ class Model(Closeable):
             # Not on the executor, where it would take a worker from the calls.
             job = Job(chores, versions, versions.reload, source, versions.reloads_begun)
         retired: Lifetime = await wait(job, timeout)
-        await retired.wait_freed()
+        with contextlib.suppress(DeadlineExceededError):  # the switch is made, and the old version drains anyway
+            await retired.wait_freed(None if job.deadline is None else job.deadline - time.monotonic())
 
     def stats(self) -> Stats:
         """Counts and times of `predict` and `map`, across reloads."""

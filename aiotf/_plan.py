@@ -7,6 +7,8 @@ from typing import Any
 from aiotf import _gate
 from aiotf._convert import check_shape, to_array
 from aiotf._dtypes import NUMPY_DTYPES, Array, DType, Shape, numpy_dtype
+from aiotf._messages import listing
+from aiotf._nodes import HIDDEN_PREFIX
 from aiotf._operation import Operation, Output
 from aiotf._pool import Job
 from aiotf._runtime import ON_THIS_THREAD, Runtime
@@ -107,10 +109,15 @@ class Plan:
                     inline, start = tuner.next_trial_is_inline(), perf_counter()
                     results = step.run(runtime.pointer, arrays, ON_THIS_THREAD if inline else None)
                     tuner.record(inline, perf_counter() - start)
-        except Error:
+        except Error as error:
             if job.stopped:
                 # Only a close stops a run whose caller still listens.
                 raise (runtime.lifetime if runtime.lifetime.closing else job.pool.ledger).refusal() from None
+            if HIDDEN_PREFIX in str(error) and "frames" in str(error):
+                raise InvalidArgumentError(
+                    f"One of {listing([*self._fetch_names, *self._target_names])} is inside a while loop. "
+                    "Only the results of a loop can be fetched."
+                ) from None
             raise
         for position, feed in self._echoes:
             results.insert(position, arrays[feed].astype(NUMPY_DTYPES[self._feed_dtypes[feed]], order="C"))

@@ -8,10 +8,10 @@ import threading
 import time
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Final
 
-from aiotf._wakeup import Ticket, deadline_error
+from aiotf._wakeup import Ticket, deadline_error, notify_all
 from aiotf.errors import ClosedError, Error, ForkError, OverloadedError
 
 # One lock guards every job, pool and ledger: under the GIL more would add no parallelism, only an order to
@@ -19,6 +19,12 @@ from aiotf.errors import ClosedError, Error, ForkError, OverloadedError
 LOCK: Final = threading.RLock()
 
 NEW, QUEUED, RUNNING, DONE = range(4)
+
+# Jobs that finish this close together cost less than the hand-overs of the GIL around them.
+_RUSH_GAP_SECONDS = 0.0004
+_RUSH_TICK_SECONDS = 0.001
+_MOST_HELD = int(os.environ.get("HELD", 32))
+_RUSH_WORKERS = int(os.environ.get("RW", 2))
 
 
 class Ledger:
@@ -86,7 +92,7 @@ class Job(Ticket):
 
     def withdraw(self) -> None:
         """Under LOCK: take the job out of the queue that it waits in."""
-        del self.pool.queue[self]
+        self.pool.queue.pop(self, None)  # Ctrl-C may have come between admitting and queueing
 
     def is_wanted(self) -> bool:
         """A cancelled task abandons its job only when the loop next runs it. This knows at once."""
@@ -116,6 +122,10 @@ class Job(Ticket):
                 ledger.drained()
         if self.abandoned:
             self._discard_answer()
+
+    def answered(self) -> Sequence[Ticket]:
+        """Whose callers to wake once the job has left its worker."""
+        return (self,)
 
     def abandon(self) -> None:
         with LOCK:
@@ -170,12 +180,16 @@ class Pool:
 
     One worker is woken at a time, and it wakes the next if work is left. The last to fall idle is the
     first woken, so a lone caller stays on one warm thread.
+
+    A backlog of quick jobs is a rush. Then only one worker a CPU runs, and answers are held back to wake the loop
+    for many at once. A chore watches: each tick it sends what is held, and ends the rush if no job has finished.
     """
 
     def __init__(self, ledger: Ledger, workers: int, spare: int = 0, max_queue: int | None = None) -> None:
         self.ledger = ledger
         self.workers = workers
         self.spare = spare
+        self._rush_workers = min(workers, _RUSH_WORKERS)
         self.max_queue = max_queue
         self.forked = _fork.unsafe_here
         self._reset()
@@ -191,6 +205,9 @@ class Pool:
         self._threads: list[threading.Thread] = []
         self._waking = False
         self._ending = False
+        self._rush = False
+        self._held: list[Ticket] = []
+        self._last_finish = 0.0
 
     def free_workers(self) -> int:
         return self.workers + min(self.blocked, self.spare) - self._running
@@ -207,7 +224,7 @@ class Pool:
 
     def wake(self) -> None:
         """Under LOCK: get one more worker going if there is work and room for it."""
-        if self._waking or not self.queue or self.free_workers() <= 0:
+        if self._waking or not self.queue or not self._has_room():
             return
         if self._idle:
             self._idle.pop().release()
@@ -217,6 +234,33 @@ class Pool:
                 self.add_thread()
         else:
             self.add_thread()
+
+    def _has_room(self) -> bool:
+        return self._running < (self._rush_workers if self._rush else self.workers + min(self.blocked, self.spare))
+
+    def _hold(self, job: Job) -> list[Ticket]:
+        """Under LOCK: take a finished job, and return the tickets whose callers are to be woken now."""
+        now = time.perf_counter()
+        if not self._rush and self.queue and now - self._last_finish < _RUSH_GAP_SECONDS and self is not chores:
+            chore(self._watch_rush)
+            self._rush = True
+        self._last_finish = now
+        held = self._held
+        held += job.answered()
+        if self._rush and self.queue and len(held) < _MOST_HELD:
+            return []
+        self._held = []
+        return held
+
+    def _watch_rush(self) -> None:
+        rush = True
+        while rush:
+            time.sleep(_RUSH_TICK_SECONDS)
+            with LOCK:
+                held, self._held = self._held, []
+                rush = self._rush = time.perf_counter() - self._last_finish < _RUSH_TICK_SECONDS
+                self.wake()
+            notify_all(held)
 
     def add_thread(self) -> None:
         """Under LOCK."""
@@ -242,6 +286,7 @@ class Pool:
         parked = threading.Lock()
         parked.acquire()
         finished: Job | None = None
+        answered: list[Ticket] = []
         while True:
             # Falling idle comes before waking the caller, whose next job then finds this thread.
             with LOCK:
@@ -251,8 +296,9 @@ class Pool:
                     self._running -= 1
                     self.blocked -= finished.blocked
                     finished.retire()
+                    answered = self._hold(finished)
                 job = None
-                if self.queue and self.free_workers() > 0:
+                if self.queue and self._has_room():
                     job = self.queue.popitem(False)[0]
                     job.state = RUNNING
                     self.waiting -= job.weight
@@ -263,8 +309,9 @@ class Pool:
                     return
                 else:
                     self._idle.append(parked)
-            if finished is not None:
-                finished.notify()
+            if answered:
+                notify_all(answered)
+                answered.clear()
             finished = job
             if job is None:
                 parked.acquire()

@@ -85,6 +85,10 @@ class Ticket:
         if sleeper is not None and not self.mailbox.post((sleeper,)):
             self.abandon()
 
+    def is_orphaned(self) -> bool:
+        """Its task sleeps in a loop that was closed without cancelling it, which only asyncio allows."""
+        return isinstance(self.sleeper, asyncio.Future) and self.sleeper.get_loop().is_closed()
+
     def set_timeout(self, timeout: float) -> None:
         if not isinstance(timeout, (float, int, numbers.Real)) or math.isnan(timeout):
             raise InvalidArgumentError(f"timeout must be a number of seconds or None, not {timeout!r}.")
@@ -214,11 +218,12 @@ async def _wait_on_trio(ticket: Ticket) -> None:
 
 
 def notify_all(tickets: Sequence[Ticket]) -> None:
-    """As `notify` on each, with one wake-up if they share a loop: that hands the GIL over, and the loop with it."""
-    sleeping = [ticket for ticket in tickets if ticket.sleeper is not None]
-    if sleeping:
-        mailbox = sleeping[0].mailbox
-        together = [ticket.sleeper for ticket in sleeping if ticket.mailbox is mailbox]
-        if not mailbox.post(together) or len(together) < len(sleeping):  # type: ignore[arg-type]
-            for ticket in sleeping:
-                ticket.notify()
+    """As `notify` on each, but all of one loop go in one post: a wake-up may hand the GIL over to that loop."""
+    first = tickets[0] if len(tickets) > 1 else None
+    if first is not None and first.sleeper is not None:
+        mailbox = first.mailbox
+        together = [ticket.sleeper for ticket in tickets if ticket.sleeper is not None and ticket.mailbox is mailbox]
+        if mailbox.post(together) and len(together) == len(tickets):
+            return
+    for ticket in tickets:
+        ticket.notify()

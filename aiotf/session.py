@@ -34,6 +34,8 @@ class Session(Closeable):
     With `check_shapes=False`, a feed's shape is left to the ops that use it.
     """
 
+    _model: object = None  # that this session belongs to, kept from being collected, and so closed
+
     def __init__(
         self,
         graph: Graph,

@@ -141,6 +141,28 @@ async def test_an_output_without_the_batch_axis_is_never_sliced(load, together, 
         assert f"'{name}' cannot be batched" in str(error)
 
 
+@pytest.mark.parametrize(
+    ("settings", "rows"), [({"max_size": 4}, 8), ({"allowed_sizes": [4, 8]}, 1), ({"allowed_sizes": [4]}, 3)]
+)
+async def test_nor_is_it_when_one_call_is_split_or_filled(load, settings, rows):
+    with pytest.raises(errors.InvalidArgumentError, match="'columns' cannot be batched"):
+        await (await load(**settings)).predict(np.ones((rows, 4)), signature="column_sum")
+
+
+async def test_a_row_too_large_to_pad_to_fails_alone(load, together):
+    huge = np.broadcast_to(np.float32(1), (1, 2**46))
+    first, failed, last = await together((await load(pad_values={"x": 0})).predict, [[[1]], huge, [[2]]])
+    assert (first["y"], last["y"]) == (2, 4)
+    assert isinstance(failed, errors.ResourceExhaustedError)
+
+
+async def test_a_lone_caller_never_overloads(load):
+    async with aiotf.Executor(workers=1, max_queue=0) as executor:
+        model = await load(executor=executor)
+        for index in range(300):
+            assert (await model.predict([[index]]))["y"] == 2 * index
+
+
 async def test_inputs_with_different_numbers_of_rows_are_refused(load):
     with pytest.raises(errors.InvalidArgumentError, match=r"'b' has 1 rows.*shared"):
         await (await load()).predict({"a": [1, 2], "b": [1]}, signature="pair")

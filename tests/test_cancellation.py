@@ -179,6 +179,12 @@ async def test_a_branch_not_taken_does_not_hang_the_gate(lone_session):
         await lone_session.run("dead:0", {"n:0": 3}, timeout=60)
 
 
+async def test_a_fetch_inside_a_loop_is_explained(lone_session):
+    inside = next(op for op in lone_session.graph if op.type == "NextIteration").outputs[0]
+    with pytest.raises(errors.InvalidArgumentError, match="inside a while loop"):
+        await lone_session.run(inside, {"n:0": 3}, timeout=60)
+
+
 async def test_only_loops_and_blocking_ops_pay_for_a_gate_and_it_stays_hidden(exports):
     graph = aiotf.Graph.from_graph_def(exports / "graph.pb")
     names, graph_def = [operation.name for operation in graph], _protos.GraphDef.FromString(graph.to_graph_def())

@@ -144,6 +144,14 @@ async def test_a_callable_keeps_its_session(exported_graph):
         await until(lambda: gc.collect() >= 0 and sessions_alive() == 0)
 
 
+async def test_a_models_session_keeps_the_model(exports):
+    session = (await aiotf.Model.load(exports / "adds_1")).session
+    gc.collect()
+    await until(aiotf._pool._deferred.empty)
+    assert await session.list_devices()
+    await session._model.aclose()
+
+
 RUNNERS = [lambda function: asyncio.run(function()), lambda function: uvloop.run(function()), trio.run]
 
 
@@ -176,6 +184,31 @@ def test_a_loop_that_closes_with_a_load_in_flight(exports, new_loop):
         value.release.set()
     asyncio.run(until(lambda: sessions_alive() == 0))
     assert not task.done()
+
+
+def test_close_stops_a_run_whose_loop_has_closed(exported_graph):
+    session, loop = aiotf.Session(exported_graph), asyncio.new_event_loop()
+    loop.set_exception_handler(lambda loop, context: None)
+    task = loop.create_task(session.run("dequeue:0"))
+    loop.run_until_complete(until_stoppable())
+    loop.close()
+    asyncio.run(asyncio.wait_for(session.aclose(), 60))
+    assert not task.done()
+
+
+def test_closing_models_wait_without_holding_a_thread(exports, monkeypatch):
+    monkeypatch.setattr(aiotf._pool.chores, "workers", 2)
+
+    async def main():
+        async with aiotf.Executor(workers=1) as executor, calls() as start:
+            models = [await aiotf.Model.load(exports / "adds_1", executor=executor) for _ in range(4)]
+            async with occupied(executor):
+                for model in models:
+                    await start(model.predict, [1])
+                closes = [await start(model.aclose) for model in models]
+            return [await close.outcome() for close in closes]
+
+    assert asyncio.run(main()) == [None] * 4
 
 
 def test_assert_no_leaks_says_what_outlived_the_block(exports):

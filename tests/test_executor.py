@@ -1,3 +1,4 @@
+import contextlib
 import contextvars
 import gc
 import os
@@ -50,6 +51,22 @@ async def test_as_many_jobs_run_at_once_as_there_are_workers():
         barrier.wait()
         await fourth.outcome()
     assert ran
+
+
+async def test_a_rush_of_quick_jobs_holds_no_answer_or_job_behind_blocked_ones():
+    release = threading.Event()
+    async with aiotf.Executor(workers=usable_cpus() + 2) as executor, calls() as start:
+        try:
+            async with contextlib.AsyncExitStack() as stack:
+                for _ in range(usable_cpus() + 2):
+                    await stack.enter_async_context(occupied(executor))
+                before = [await start(executor.run, abs, -index) for index in range(100)]
+                for _ in range(usable_cpus() + 1):
+                    await start(executor.run, release.wait)
+                after = await start(executor.run, abs, -100)
+            assert [await call.outcome() for call in (*before, after)] == list(range(101))
+        finally:
+            release.set()
 
 
 @pytest.mark.parametrize("max_queue", [0, 2])

@@ -1,11 +1,12 @@
 import itertools
 
 import anyio
+import numpy as np
 import pytest
 
 import aiotf
 from aiotf import errors
-from tests.support import FOR_EVER, HeldValue, occupied, until_stoppable
+from tests.support import FOR_EVER, HeldValue, calls, occupied, until_stoppable
 
 pytestmark = pytest.mark.anyio
 
@@ -120,3 +121,25 @@ async def test_mistakes_are_named(model):
         with pytest.raises(errors.InvalidArgumentError):
             async with model.map(inputs, **arguments):
                 pass
+
+
+@pytest.mark.parametrize("columns", [1, 1_100_000], ids=["copied", "too large to copy"])
+async def test_a_source_may_reuse_its_buffer(model, source, columns):
+    def refill(inputs):
+        for index in range(6):
+            inputs["x"][:] = index
+            yield inputs
+
+    async with model.map(source(refill({"x": np.empty((1, columns), np.float32)}))) as results:
+        assert [result["y"][0, -1] async for result in results] == [0, 2, 4, 6, 8, 10]
+
+
+@pytest.mark.parametrize("queued", [False, True])
+async def test_leaving_the_block_wakes_another_task_that_waits(model, one_worker, queued):
+    async with calls() as start, occupied(one_worker) as release:
+        async with model.map([[FOR_EVER]], signature="loop") as results:
+            waiter = await start(anext, results)
+            if not queued:
+                release.set()
+                await until_stoppable()
+        assert isinstance(await waiter.outcome(), errors.ClosedError)

@@ -1,3 +1,4 @@
+import contextlib
 import shutil
 
 import anyio
@@ -38,6 +39,17 @@ async def test_the_old_version_drains_even_if_the_reload_is_cancelled(exports):
         assert not reload.done()
         reload.cancel()
         await reload.outcome()
+        value.release.set()
+        assert (await old.outcome())["y"] == 1
+
+
+async def test_a_timeout_ends_the_wait_for_the_old_version(exports):
+    value = HeldValue([0])
+    async with await aiotf.Model.load(exports / "adds_1") as model, calls() as start:
+        old = await start(model.predict, value)
+        while model.path.name != "adds_2":
+            with contextlib.suppress(errors.DeadlineExceededError):
+                await model.reload(exports / "adds_2", timeout=0.5)
         value.release.set()
         assert (await old.outcome())["y"] == 1
 

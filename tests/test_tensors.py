@@ -166,6 +166,14 @@ def test_large_arrays_are_cast_and_checked_to_the_end(echo):
         echo("int32", values)
 
 
+@pytest.mark.parametrize("shape", [(70_000,), (300, 300), (2, 70_000)])
+def test_long_lists(echo, shape):
+    values = np.arange(np.prod(shape)).reshape(shape)
+    np.testing.assert_array_equal(echo("int32", values.tolist()), values)
+    with pytest.raises(errors.InvalidArgumentError, match="rectangular"):
+        echo("int32", [*values.tolist(), [1]])
+
+
 @pytest.mark.parametrize("size", [3, 300_000])
 def test_no_memory_is_shared_with_tensorflow(run, size):
     buffer = np.ones(size + 16, np.float32)

@@ -15,7 +15,7 @@ from aiotf.errors import InvalidArgumentError
 class Config:
     """The usual fields of TensorFlow's ConfigProto. For any other, pass a ConfigProto itself as `config=`.
 
-    A thread count of 0 leaves the choice to TensorFlow, which sizes its pools once a process.
+    A thread count of 0 leaves the choice to TensorFlow, which sizes its intra-op pool once a process.
     """
 
     intra_op_threads: int = 0

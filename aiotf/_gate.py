@@ -43,16 +43,18 @@ class _HiddenNodes:
 
     def __init__(self) -> None:
         self.count = 0
-        self.switchboards: dict[int, list[int]] = {}
+        self.switchboards: dict[tuple[int, bool], list[int]] = {}
         self.finishers: dict[tuple[object, ...], int] = {}
 
 
-def switchboard(graph: Graph, slots: int) -> Switchboard:
+def switchboard(graph: Graph, slots: int, remote: bool) -> Switchboard:
     with graph._lock:
         known = graph._extension(_HiddenNodes).switchboards
-        if slots not in known:
-            known[slots] = [operation._pointer for operation in _build_switchboard(graph, slots)]
-        slot, queue, one, watch, stops, clear, *control = (Operation(graph, pointer) for pointer in known[slots])
+        if (slots, remote) not in known:
+            known[slots, remote] = [operation._pointer for operation in _build_switchboard(graph, slots, remote)]
+        slot, queue, one, watch, stops, clear, *control = (
+            Operation(graph, pointer) for pointer in known[slots, remote]
+        )
     return Switchboard(
         Output(slot, 0),
         Output(queue, 0),
@@ -83,7 +85,7 @@ def finisher(board: Switchboard, fetches: Sequence[Output], targets: Sequence[Op
         return Operation(graph, known[key])
 
 
-def _build_switchboard(graph: Graph, slots: int) -> list[Operation]:
+def _build_switchboard(graph: Graph, slots: int, remote: bool) -> list[Operation]:
     def value(op_type: str, *inputs: Output | Sequence[Output], **attrs: Any) -> Output:
         return Output(_add(graph, op_type, *inputs, **attrs), 0)
 
@@ -96,16 +98,20 @@ def _build_switchboard(graph: Graph, slots: int) -> list[Operation]:
     zero, one = constant(0), constant(1)
     slot, stops, clear = (value("Placeholder", dtype=int32, shape=scalar) for _ in range(3))
 
-    # A resource cannot be fed, and packing every queue would slow each run: a variable holds their handles.
-    name = {"s": f"aiotf_internal_{slots}".encode()}
-    table = value("VarHandleOp", dtype=resource, shape={"shape": {"dim": [{"size": slots}]}}, shared_name=name)
-    queue = value("ResourceGather", table, slot, dtype=resource)
-    # A failed Assert would be logged. A division by zero is not.
-    watch = _add(graph, "FloorDiv", one, value("QueueDequeueV2", queue, component_types=tokens))
-
     queues = [value("FIFOQueueV2", component_types=tokens, shapes={"list": {"shape": [{}]}}) for _ in range(slots)]
-    stored = _add(graph, "AssignVariableOp", table, value("Pack", queues))
-    chosen = value("ResourceGather", table, slot, dtype=resource, after=[stored])
+    packed = value("Pack", queues)
+    if remote:
+        # A worker shares variables among its sessions by name, so one session could stop another's run.
+        queue = chosen = value("Gather", packed, slot)
+    else:
+        # A resource cannot be fed, and packing every queue would slow each run: a variable holds their handles.
+        name = {"s": f"aiotf_internal_{slots}".encode()}
+        table = value("VarHandleOp", dtype=resource, shape={"shape": {"dim": [{"size": slots}]}}, shared_name=name)
+        queue = value("ResourceGather", table, slot, dtype=resource)
+        stored = _add(graph, "AssignVariableOp", table, packed)
+        chosen = value("ResourceGather", table, slot, dtype=resource, after=[stored])
+    # A failed Assert would be logged as an error. A division by zero is not.
+    watch = _add(graph, "FloorDiv", one, value("QueueDequeueV2", queue, component_types=tokens))
     send = _add(graph, "QueueEnqueueManyV2", chosen, [value("Fill", value("Pack", [stops]), zero)])
     stale = value("Mul", clear, value("QueueSizeV2", chosen))
     drain = _add(graph, "QueueDequeueManyV2", chosen, stale, component_types=tokens)

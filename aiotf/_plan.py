@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from time import perf_counter
 from typing import Any
 
-from aiotf import _gate
+from aiotf import _gate, _protos
 from aiotf._convert import check_shape, to_array
 from aiotf._dtypes import NUMPY_DTYPES, Array, DType, Shape, numpy_dtype
 from aiotf._messages import listing
@@ -18,6 +18,9 @@ from aiotf._traits import Traits, traits_of
 from aiotf._tuner import Tuner
 from aiotf.errors import CancelledError, Error, InvalidArgumentError
 from aiotf.native import BorrowedBuffer, buffer_bytes, new_buffer
+
+# Values of RunOptions.inter_op_thread_pool.
+_INLINE, _USUAL_POOL = -1, 0
 
 
 class Feed:
@@ -45,14 +48,16 @@ class RunOptions:
     """The caller's options for one run, and the metadata that came back."""
 
     def __init__(self, message: Any, wants_metadata: bool) -> None:
-        serialized = message.SerializeToString()
-        self.as_given = BorrowedBuffer(serialized)
-        self.inline: BorrowedBuffer | None = None
-        if not message.timeout_in_ms and not message.inter_op_thread_pool:
-            message.inter_op_thread_pool = -1
-            self.inline = BorrowedBuffer(message.SerializeToString())
+        self._message = message
         self.wants_metadata = wants_metadata
         self.metadata = b""
+
+    def buffer(self, pool: int, wide_pool: int) -> BorrowedBuffer:
+        """On `pool`, unless the caller chose one. TensorFlow's own timeout is not watched inline."""
+        message = self._message
+        if not message.inter_op_thread_pool:
+            message.inter_op_thread_pool = wide_pool if pool == _INLINE and message.timeout_in_ms else pool
+        return BorrowedBuffer(message.SerializeToString())
 
 
 class Plan:
@@ -79,7 +84,8 @@ class Plan:
         self._target_names = [target.name for target in targets]
         self._step: Step | None = None
         self._gated = self._blocks = False
-        self._inline: bool | None = None  # None leaves it to the tuners
+        self._pool: int | None = None  # None leaves it to the tuners
+        self._options: BorrowedBuffer | None = None
         self._tuners: dict[int, Tuner] = {}
         self._traits: Traits | None = None
 
@@ -96,7 +102,7 @@ class Plan:
             step = self._step or self._prepare()
             if job.stopped:
                 raise CancelledError("The run was stopped.")
-            if self._inline is not None or options is not None:
+            if self._pool is not None or options is not None:
                 results = self._run_untuned(job, step, arrays, options)
             else:
                 # The better place depends on the size of the work.
@@ -127,8 +133,8 @@ class Plan:
         if not self._fetch_names and not self._target_names:
             return []
         if options is None:
-            return self._run_step(job, step, arrays, ON_THIS_THREAD if self._inline else None, None)
-        buffer = (options.inline if self._inline else None) or options.as_given
+            return self._run_step(job, step, arrays, self._options, None)
+        buffer = options.buffer(self._pool or _USUAL_POOL, self.runtime.wide_pool)
         if not options.wants_metadata:
             return self._run_step(job, step, arrays, buffer, None)
         with new_buffer() as metadata:
@@ -167,13 +173,14 @@ class Plan:
             numpy_dtype(dtype)
         self._blocks = traits.blocks
         self._gated = runtime.can_gate and (traits.blocks or traits.loops)
-        if traits.blocks or not runtime.can_run_inline or not (fetches or targets):
-            # Inline, the rest of a blocked run would execute on the thread of the run that unblocks it.
-            self._inline = False
-        elif traits.loops:
-            # On the pool, a tight loop keeps its thread, and a few would starve every other run. Inline,
+        if traits.blocks or traits.loops:
+            # Inline, the rest of a blocked run would execute on the thread of the run that unblocks it, and
             # a loop inside one kernel would keep the gate from ever starting to wait.
-            self._inline = runtime.inlines_functions and not traits.nested
+            inline = runtime.can_run_inline and runtime.inlines_functions and not (traits.blocks or traits.nested)
+            self._pool = _INLINE if inline else runtime.wide_pool
+            self._options = BorrowedBuffer(_protos.RunOptions(inter_op_thread_pool=self._pool).SerializeToString())
+        elif not runtime.can_run_inline or not (fetches or targets):
+            self._pool = _USUAL_POOL
         if self._gated:
             board = runtime.switchboard()
             feeds, targets = (

@@ -119,6 +119,7 @@ SCHEMA: dict[str, dict[str, tuple[int, str]]] = {
     "RewriterConfig": {"function_optimization": (10, "int32"), "disable_meta_optimizer": (19, "bool")},
     "GraphOptions": {"rewrite_options": (10, "RewriterConfig")},
     "Experimental": {"executor_type": (3, "string"), "optimize_for_static_graph": (12, "bool")},
+    "ThreadPoolOptionProto": {"num_threads": (1, "int32"), "global_name": (2, "string")},
     "ConfigProto": {
         "device_count": (1, "map int32"),
         "intra_op_parallelism_threads": (2, "int32"),
@@ -126,7 +127,9 @@ SCHEMA: dict[str, dict[str, tuple[int, str]]] = {
         "gpu_options": (6, "GPUOptions"),
         "allow_soft_placement": (7, "bool"),
         "graph_options": (10, "GraphOptions"),
+        "use_per_session_threads": (9, "bool"),
         "operation_timeout_in_ms": (11, "int64"),
+        "session_inter_op_thread_pool": (12, "repeated ThreadPoolOptionProto"),
         "isolate_session_state": (15, "bool"),
         "experimental": (16, "Experimental"),
     },

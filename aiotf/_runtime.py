@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from aiotf import _gate, _protos, _remote_gate
+from aiotf import _gate, _protos
 from aiotf._checks import c_string
 from aiotf._config import parse_message
 from aiotf._devices import Device, take_device_list
@@ -28,6 +28,8 @@ _T = TypeVar("_T")
 
 ON_THIS_THREAD = BorrowedBuffer(_protos.RunOptions(inter_op_thread_pool=-1).SerializeToString())
 _OFF = 2  # RewriterConfig.Toggle
+_WIDE_POOL_STEP = 48  # so that most executors share one pool
+_WIDEST_POOL = 240
 _REMOTE_STOP_SECONDS = 1.0
 _REMOTE_EXTRA_SLOTS = 16  # for calls that outlive their jobs
 
@@ -55,6 +57,7 @@ class Runtime:
         # A slot is held only by a running job, so there is always one, unless jobs have left remote calls behind.
         self._free_slots = [np.array(slot, np.int32) for slot in range(self._slot_count)]
         self._stale_slots: set[int] = set()
+        self.wide_pool = 0 if target else _add_wide_pool(config, self._slot_count)
         self._link = link = Link(target, label, self._interrupt, self._free) if target else None
         if link is None:
             self.lifetime = Lifetime(label, self._free, self._interrupt)
@@ -98,8 +101,7 @@ class Runtime:
         return self._call(job, lambda: take_device_list(call(blocking.TF_SessionListDevices, self.pointer)))
 
     def switchboard(self) -> _gate.Switchboard:
-        build = _gate.switchboard if self._link is None else _remote_gate.switchboard
-        return build(self.graph, self._slot_count)
+        return _gate.switchboard(self.graph, self._slot_count, remote=self._link is not None)
 
     def run(
         self,
@@ -233,6 +235,21 @@ class Runtime:
             self._handle.free()
         self.plans.clear()
         self._graph = None
+
+
+def _add_wide_pool(config: Any, runs: int) -> int:
+    """Add an inter-op pool for gated runs, shared by the process's sessions, and return its index.
+
+    A tight loop keeps its thread. On the usual pool, a few would starve every other run, and their own gates.
+    """
+    pools, usual = config.session_inter_op_thread_pool, config.inter_op_parallelism_threads
+    if not pools:
+        if usual < 0:  # the caller wants no pool
+            return 0
+        pools.add(num_threads=usual, global_name="" if config.use_per_session_threads else f"aiotf_{usual}")
+    threads = min(_WIDE_POOL_STEP * (runs // _WIDE_POOL_STEP + 1), _WIDEST_POOL)
+    pools.add(num_threads=threads, global_name=f"aiotf_wide_{threads}")
+    return len(pools) - 1
 
 
 def _close_session(pointer: int) -> None:

@@ -152,6 +152,24 @@ async def test_runs_beside_a_stopped_one_go_on(session):
         assert not loops[0].done()
 
 
+@pytest.mark.parametrize(
+    ("fetch", "options"),
+    [("loop_in_kernel:0", None), (["loop:0", "dequeue:0"], None), ("loop:0", _protos.RunOptions(timeout_in_ms=10**7))],
+    ids=["in a kernel", "beside a queue", "with options"],
+)
+async def test_loops_on_tensorflows_pool_starve_neither_their_stops_nor_other_runs(exported_graph, fetch, options):
+    async with aiotf.Session(exported_graph, config=aiotf.Config(inter_op_threads=1)) as session, calls() as start:
+        await session.run("enqueue", {"n:0": 1})
+        await session.run(fetch, {"n:0": 1})
+        loops = [await start(session.run, fetch, {"n:0": FOR_EVER}, options=options) for _ in range(3)]
+        await until_stoppable(3)
+        for _ in range(4):  # the tuner tries both places
+            assert (await session.run("double:0", {"x:0": [[1, 2]]}, timeout=60)).tolist() == [[2, 4]]
+        for loop in loops:
+            loop.cancel()
+        await until(lambda: not unfinished_jobs())
+
+
 async def test_a_stop_that_races_with_the_finish_disturbs_no_later_run(lone_session):
     random = np.random.default_rng(0)
     add_up = lone_session.make_callable("loop:0", ["n:0"])

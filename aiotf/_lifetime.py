@@ -152,7 +152,8 @@ def _stop_work_at_exit() -> None:
 def _skip_static_destructors() -> bool:
     """Let Python finish its own shutdown, then end the process with the status that it chose."""
     libc = ctypes.CDLL(None) if sys.platform == "linux" else None
-    if libc is None or not hasattr(libc, "on_exit"):
+    if libc is None or not hasattr(libc, "on_exit") or not hasattr(libc, "__cxa_thread_atexit_impl"):
         return False
     # glibc calls the last handler first, with the exit status as its first argument.
-    return bool(libc.on_exit(libc._exit, None) == 0)
+    # A run may still register destructors, so `on_exit(_exit)` is left to this thread's own, which `exit` runs first.
+    return bool(libc["__cxa_thread_atexit_impl"](libc.on_exit, libc._exit, libc._exit) == 0)

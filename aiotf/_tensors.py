@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from aiotf import _protos
 from aiotf._dtypes import NUMPY_DTYPES, OPAQUE, Array, DType, from_native, numpy_dtype
 from aiotf.errors import InvalidArgumentError, ResourceExhaustedError, UnimplementedError
 from aiotf.native import (
@@ -63,6 +64,8 @@ def new_tensor(array: Array, dtype: DType, label: str) -> int:
     if size:
         try:
             data = quick.TF_TensorData(tensor)
+            if data and is_string:
+                data = _give_string_buffer(tensor, shape, label)
             if not data:
                 raise _out_of_memory(label, size)
             if is_string:
@@ -76,6 +79,14 @@ def new_tensor(array: Array, dtype: DType, label: str) -> int:
             delete_tensor(tensor)
             raise
     return tensor
+
+
+def _give_string_buffer(tensor: int, shape: tuple[int, ...], label: str) -> int:
+    """An allocated buffer leaks its strings if a variable or queue outlives the tensor. A parsed one frees them."""
+    proto = _protos.TensorProto(dtype=_STRING, tensor_shape={"dim": [{"size": size} for size in shape]})
+    functions = quick if math.prod(shape) * _STRING_CELL_BYTES <= _SMALL_BYTES else blocking
+    call(functions.TF_TensorFromProto, BorrowedBuffer(proto.SerializeToString()), tensor, context=label)
+    return int(quick.TF_TensorData(tensor) or 0)
 
 
 def _write_strings(data: int, strings: Array) -> None:

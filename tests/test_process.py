@@ -127,6 +127,17 @@ def test_ctrl_c_in_the_middle_of_a_run(exports, fetch, n):
     assert "KeyboardInterrupt" in stderr
 
 
+def test_a_destructor_that_is_registered_during_the_exit_is_skipped_too(exports):
+    # oneDNN registers one when it first compiles a kernel. atexit runs this handler after aiotf's.
+    late = """
+    import atexit, ctypes
+    libc = ctypes.CDLL(None)
+    atexit.register(libc["__cxa_atexit"], libc.abort, None, None)
+    """
+    source = late + MID_RUN + "    asyncio.new_event_loop().run_until_complete(start())\n    sys.exit(7)"
+    run_python(source, exports / "graph.pb", "chain:0", 4000, exit_code=7, timeout=60)
+
+
 def test_exit_in_the_middle_of_loading_the_library(exports):
     source = """
         import asyncio, sys, aiotf
@@ -227,6 +238,7 @@ def test_long_strings_are_freed(exports):
                 for repeats in 20, 300:
                     for _ in range(repeats):
                         await session.run("out_string:0", {"in_string:0": [b"x" * 100_000] * 10})
+                        await session.run("set_kept_text", {"new_kept_text:0": [b"x" * 100_000] * 10})
                     print(int(open("/proc/self/statm").read().split()[1]) * resource.getpagesize() >> 20)
         asyncio.run(main())
     """

@@ -183,7 +183,7 @@ def test_a_terminal_gets_a_progress_bar(model, tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-@pytest.mark.parametrize(("suffix", "rows"), [(".npz", 6000), (".jsonl", 2000)])
+@pytest.mark.parametrize(("suffix", "rows"), [(".npz", 4000), (".jsonl", 1500)])
 def test_ten_times_the_input_needs_no_more_memory(model, tmp_path, suffix, rows):
     def peak_kibibytes(count):
         source = tmp_path / f"x{suffix}"

@@ -18,6 +18,12 @@ PREDICT = "/v1/models/m:predict"
 ROW = {"instances": [[1, 2]]}
 
 
+@pytest.fixture(params=["asyncio", "trio"])
+def anyio_backend(request):
+    """uvloop is what `aiotf serve` runs on, in the other test files."""
+    return request.param
+
+
 @pytest.fixture
 def models(tmp_path_factory):
     return exported_models(tmp_path_factory)

@@ -11,6 +11,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import Any, Final
 
+from aiotf._cpus import usable_cpus
 from aiotf._wakeup import Ticket, deadline_error, notify_all
 from aiotf.errors import ClosedError, Error, ForkError, OverloadedError
 
@@ -22,9 +23,9 @@ NEW, QUEUED, RUNNING, DONE = range(4)
 
 # Jobs that finish this close together cost less than the hand-overs of the GIL around them.
 _RUSH_GAP_SECONDS = 0.0004
-_RUSH_TICK_SECONDS = 0.001
-_MOST_HELD = int(os.environ.get("HELD", 32))
-_RUSH_WORKERS = int(os.environ.get("RW", 2))
+_RUSH_TICK_SECONDS = 0.002
+_MOST_HELD = 32
+_CPUS = usable_cpus()
 
 
 class Ledger:
@@ -181,7 +182,7 @@ class Pool:
     One worker is woken at a time, and it wakes the next if work is left. The last to fall idle is the
     first woken, so a lone caller stays on one warm thread.
 
-    A backlog of quick jobs is a rush. Then only one worker a CPU runs, and answers are held back to wake the loop
+    A backlog of quick jobs is a rush. Then only one worker a CPU takes them, and answers are held back to wake the loop
     for many at once. A chore watches: each tick it sends what is held, and ends the rush if no job has finished.
     """
 
@@ -189,7 +190,6 @@ class Pool:
         self.ledger = ledger
         self.workers = workers
         self.spare = spare
-        self._rush_workers = min(workers, _RUSH_WORKERS)
         self.max_queue = max_queue
         self.forked = _fork.unsafe_here
         self._reset()
@@ -206,6 +206,8 @@ class Pool:
         self._waking = False
         self._ending = False
         self._rush = False
+        # The workers that took a job in this tick of a rush. One that is stuck in a long job drops out at the next.
+        self._rushers: set[object] = set()
         self._held: list[Ticket] = []
         self._last_finish = 0.0
 
@@ -236,7 +238,7 @@ class Pool:
             self.add_thread()
 
     def _has_room(self) -> bool:
-        return self._running < (self._rush_workers if self._rush else self.workers + min(self.blocked, self.spare))
+        return self._running < self.workers + min(self.blocked, self.spare) and len(self._rushers) < _CPUS
 
     def _hold(self, job: Job) -> list[Ticket]:
         """Under LOCK: take a finished job, and return the tickets whose callers are to be woken now."""
@@ -258,6 +260,7 @@ class Pool:
             time.sleep(_RUSH_TICK_SECONDS)
             with LOCK:
                 held, self._held = self._held, []
+                self._rushers.clear()
                 rush = self._rush = time.perf_counter() - self._last_finish < _RUSH_TICK_SECONDS
                 self.wake()
             notify_all(held)
@@ -297,12 +300,15 @@ class Pool:
                     self.blocked -= finished.blocked
                     finished.retire()
                     answered = self._hold(finished)
+                    self._rushers.discard(parked)
                 job = None
                 if self.queue and self._has_room():
                     job = self.queue.popitem(False)[0]
                     job.state = RUNNING
                     self.waiting -= job.weight
                     self._running += 1
+                    if self._rush:
+                        self._rushers.add(parked)
                     if self.queue:
                         self.wake()
                 elif self._ending:

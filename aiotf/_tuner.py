@@ -6,7 +6,9 @@ The worker saves two thread hand-overs, which is most of a small run. The pool r
 import math
 
 _TRIAL_RUNS = 12
-_RUNS_BETWEEN_TRIALS = 1500
+_FEWEST_RUNS_BETWEEN_TRIALS, _MOST_RUNS_BETWEEN_TRIALS = 50, 3200
+# A best time carries over to the next trial, worsened so much. So one noisy trial does not undo the choice.
+_AGEING = 1.25
 # On a tie the worker wins, since it uses less CPU.
 _POOL_MUST_BEAT = 0.95
 
@@ -18,11 +20,12 @@ class Tuner:
     Workers share a tuner without a lock, as a lost update costs one sample.
     """
 
-    __slots__ = ("_best", "_runs", "inline", "runs_until_trial")
+    __slots__ = ("_best", "_pause", "_runs", "inline", "runs_until_trial")
 
     def __init__(self) -> None:
         self.inline = True
         self.runs_until_trial = 0
+        self._pause = _FEWEST_RUNS_BETWEEN_TRIALS
         self._runs = 0
         self._best = [math.inf, math.inf]
 
@@ -35,6 +38,7 @@ class Tuner:
         best[inline] = min(best[inline], seconds)
         if self._runs >= _TRIAL_RUNS and math.inf not in best:
             self.inline = best[False] > best[True] * _POOL_MUST_BEAT
-            self.runs_until_trial = _RUNS_BETWEEN_TRIALS
+            self.runs_until_trial = self._pause
+            self._pause = min(4 * self._pause, _MOST_RUNS_BETWEEN_TRIALS)
             self._runs = 0
-            self._best = [math.inf, math.inf]
+            self._best = [seconds * _AGEING for seconds in best]

@@ -1,8 +1,10 @@
 """Lets a task sleep until another thread has its answer. The only module that knows asyncio from trio."""
 
 import asyncio
+import contextvars
 import math
 import numbers
+import os
 import sys
 import threading
 import time
@@ -54,6 +56,39 @@ class Mailbox:
             sleeper = ready.popleft()
             if not sleeper.done():
                 sleeper.set_result(None)
+
+
+class _SelectorMailbox(Mailbox):
+    """For asyncio's own loop on Linux, where `call_soon_threadsafe` is a tenth of the cost of a small run.
+
+    The loop's reader keeps it until the loop closes, and tickets for as long as they may post to it.
+    """
+
+    loop: asyncio.AbstractEventLoop
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._descriptor = descriptor = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+        weakref.finalize(self, os.close, descriptor).atexit = False
+        super().__init__(loop, lambda deliver: os.eventfd_write(descriptor, 1))
+        # In no caller's context, which the reader would keep alive.
+        contextvars.Context().run(loop.add_reader, descriptor, self._read)
+
+    def post(self, sleepers: Iterable[Sleeper]) -> bool:
+        return not self.loop.is_closed() and Mailbox.post(self, sleepers)
+
+    def _read(self) -> None:
+        os.eventfd_read(self._descriptor)
+        self._deliver()
+
+
+_selector_mailboxes: "weakref.WeakValueDictionary[int, Mailbox]" = weakref.WeakValueDictionary()
+
+
+def _asyncio_mailbox(loop: asyncio.AbstractEventLoop) -> Mailbox:
+    if not (hasattr(os, "eventfd") and type(loop) is asyncio.SelectorEventLoop):
+        return Mailbox(loop, loop.call_soon_threadsafe)
+    # A mailbox holds its loop, so no other can have that id meanwhile.
+    return _selector_mailboxes.get(id(loop)) or _selector_mailboxes.setdefault(id(loop), _SelectorMailbox(loop))
 
 
 class Ticket:
@@ -133,7 +168,7 @@ async def wait(ticket: Ticket, timeout: float | None = None) -> Any:
                 await anyio.lowlevel.checkpoint_if_cancelled()
             mailbox = _thread.mailbox()
             if mailbox is None or mailbox.loop is not loop:
-                mailbox = Mailbox(loop, loop.call_soon_threadsafe)
+                mailbox = _asyncio_mailbox(loop)
                 _thread.mailbox = weakref.ref(mailbox)
             ticket.mailbox = mailbox
             future: asyncio.Future[None] = asyncio.Future(loop=loop)

@@ -1,6 +1,7 @@
-"""Ray Serve with an aiotf model in each of several replicas: `python examples/ray_serve.py [PORT]`, on loopback.
+"""Ray Serve with an aiotf model in each of several replicas: `python examples/ray_serve.py [PORT]`.
 
 POST {"pixels": [64 numbers]} to /. Each replica joins its concurrent requests into batches.
+HTTP is served on loopback, but Ray gives each replica an internal gRPC port on every interface.
 """
 
 import os

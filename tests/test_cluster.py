@@ -3,6 +3,7 @@ tests that start one, in tests/cluster, run in a pytest of their own where loopb
 
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -10,13 +11,26 @@ import aiotf
 from tests import loopback
 from tests.support import ROOT
 
+CHECKS = sorted(path.name for path in (ROOT / "tests" / "cluster").glob("check_*.py"))
 
-@pytest.mark.parametrize("checks", sorted(path.name for path in (ROOT / "tests" / "cluster").glob("check_*.py")))
-def test_across_processes(checks):
+
+def run_isolated(checks):
     inner = [sys.executable, "-m", "pytest", "-q", "--timeout=120", "-p", "no:cacheprovider", f"tests/cluster/{checks}"]
-    finished = subprocess.run(
+    return subprocess.run(
         [sys.executable, "-m", "tests.loopback", *inner], cwd=ROOT, capture_output=True, text=True, timeout=280
     )
+
+
+@pytest.fixture(scope="module")
+def runs():
+    """All at once, since they mostly wait."""
+    with ThreadPoolExecutor(len(CHECKS)) as threads:
+        yield {checks: threads.submit(run_isolated, checks) for checks in CHECKS}
+
+
+@pytest.mark.parametrize("checks", CHECKS)
+def test_across_processes(runs, checks):
+    finished = runs[checks].result()
     if finished.returncode == loopback.UNAVAILABLE:
         pytest.skip(finished.stderr.strip())
     assert finished.returncode == 0, finished.stdout[-8000:] + finished.stderr[-2000:]

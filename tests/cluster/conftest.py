@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from aiotf import _liveness
 from tests.support import ROOT, child_environment
 
 
@@ -42,6 +43,12 @@ class Worker:
 def anyio_backend():
     """Nothing remote depends on the kind of loop, and each scenario here takes seconds."""
     return "asyncio"
+
+
+@pytest.fixture
+def little_patience(monkeypatch):
+    monkeypatch.setattr(_liveness, "REFUSAL_SECONDS", 0.6)
+    monkeypatch.setattr(_liveness, "PROBE_SECONDS", 0.5)
 
 
 @pytest.fixture

@@ -37,8 +37,7 @@ class BatchRunner:
                 raise (batch.owner if batch.owner.closing else batch.pool.ledger).refusal()
             parts = self._run_together(batch, calls)
         except BaseException as error:
-            if isinstance(error, MemoryError):
-                error = ResourceExhaustedError(f"The batch does not fit in memory. {error}")
+            error = _as_ours(error)
             if len(calls) > 1 and not batch.stopped and self._may_retry(error):
                 parts = calls[: len(calls) // 2], calls[len(calls) // 2 :]
             else:
@@ -52,6 +51,16 @@ class BatchRunner:
             notify_all(batch.last_answered)
             batch.last_answered = ()
             self.run(batch, part)
+
+    def run_lone(self, batch: Batch, call: Call) -> None:
+        """As `run`, for one call whose inputs are not converted yet."""
+        entry = self._entry
+        try:
+            arrays = entry.convert(call.args[0])
+            call.value = entry.present(self._run_whole(batch, *self.layout.classify(arrays), arrays))
+        except BaseException as error:
+            call.error = _as_ours(error)
+        batch.retire_calls((call,))
 
     def warm_up(self, job: Job, arrays: list[Array]) -> None:
         """Run a sample, at every allowed size if there are such."""
@@ -71,10 +80,8 @@ class BatchRunner:
         """Set the calls' values, or return them in two parts that must run apart."""
         entry, first = self._entry, calls[0]
         key = cast("Key | None", first.key)
-        if key is None:
-            first.value = entry.present(self._timed(job, first.arrays, 0))
-        elif len(calls) == 1:
-            first.value = entry.present(self._run_whole(job, key, first.arrays, first.rows))
+        if key is None or len(calls) == 1:
+            first.value = entry.present(self._run_whole(job, first.rows, key, first.arrays))
         else:
             arrays = self.layout.join(key, [call.arrays for call in calls])
             rows = sum([call.rows for call in calls])
@@ -89,11 +96,14 @@ class BatchRunner:
                 start = end
         return None
 
-    def _run_whole(self, job: Job, key: Key, arrays: list[Array], rows: int) -> list[Array]:
+    def _run_whole(self, job: Job, rows: int, key: Key | None, arrays: list[Array]) -> list[Array]:
+        if key is None:
+            return self._timed(job, arrays, 0)
         most = self._settings.max_size
         if rows <= most:
-            if self._size_for(rows) != rows:
-                self._may_slice(job, key, arrays, rows)
+            if not self._sizes or rows in self._sizes:
+                return self._run_sized(job, key, arrays, rows, True)
+            self._may_slice(job, key, arrays, rows)
             return self._run_rows(job, key, arrays, rows)
         if not self._may_slice(job, key, arrays, most):
             return self._run_sized(job, key, arrays, rows, counted=True)
@@ -136,11 +146,12 @@ class BatchRunner:
     def _run_sized(self, job: Job, key: Key, arrays: list[Array], size: int, counted: bool = False) -> list[Array]:
         results = self._timed(job, arrays, size) if counted else self._entry.plan.run(job, arrays)
         self.layout.check_outputs(results, size)
-        followed = self._followed
-        if followed.setdefault(hash(key), size) != size:
-            followed[hash(key)] = _PROVEN
-        if len(followed) > _MOST_KEYS_REMEMBERED:
-            followed.clear()
+        followed, digest = self._followed, hash(key)
+        seen = followed.get(digest)
+        if seen != size:
+            if len(followed) > _MOST_KEYS_REMEMBERED:
+                followed.clear()
+            followed[digest] = size if seen is None else _PROVEN
         return results
 
     def _timed(self, job: Job, arrays: list[Array], size: int) -> list[Array]:
@@ -152,3 +163,9 @@ class BatchRunner:
             return self._entry.plan.run(job, arrays)
         finally:
             recorder.runs.add(perf_counter() - start)
+
+
+def _as_ours(error: BaseException) -> BaseException:
+    if isinstance(error, MemoryError):
+        return ResourceExhaustedError(f"The batch does not fit in memory. {error}")
+    return error

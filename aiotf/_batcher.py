@@ -56,6 +56,37 @@ class Batcher:
             self._gathering = True
 
     def _run_batch(self, batch: Batch) -> None:
+        with LOCK:
+            lone = self._take_lone_call(batch)
+        try:
+            if lone is not None:
+                self._entry.recorder.waits.add(perf_counter() - lone.created)
+                self.runner.run_lone(batch, lone)
+            elif calls := self._gather(batch):
+                now = perf_counter()
+                self._entry.recorder.waits.extend([now - call.created for call in calls])
+                self.runner.run(batch, calls)
+        finally:
+            with LOCK:
+                self._running -= 1
+                if not self._gathering and (self._arrivals or self._groups):
+                    self._start_batch()
+
+    def _take_lone_call(self, batch: Batch) -> Call | None:
+        """Under LOCK. With nothing to sort or wait for, a call should cost little more than without batching."""
+        if len(self._arrivals) != 1 or self._groups or self._max_delay:
+            return None
+        (call,) = self._arrivals
+        if not call.is_wanted():
+            return None
+        self._arrivals.clear()
+        self._pool.waiting -= 1
+        call.state, call.batch, batch.listeners = RUNNING, batch, 1
+        self._gathering = False
+        self._running += 1
+        return call
+
+    def _gather(self, batch: Batch) -> list[Call]:
         calls: list[Call] = []
         try:
             self._sort_arrivals()
@@ -68,18 +99,8 @@ class Batcher:
                 unwanted = self._take(batch, calls)
                 if self._arrivals or self._groups:
                     self._start_batch()
-        try:
-            if unwanted:
-                notify_all(unwanted)
-            if calls:
-                now = perf_counter()
-                self._entry.recorder.waits.extend([now - call.created for call in calls])
-                self.runner.run(batch, calls)
-        finally:
-            with LOCK:
-                self._running -= 1
-                if not self._gathering and (self._arrivals or self._groups):
-                    self._start_batch()
+        notify_all(unwanted)
+        return calls
 
     def _sort_arrivals(self) -> None:
         """Convert about a batch's worth of arrivals, unless that much is sorted already."""
@@ -148,7 +169,6 @@ class Batcher:
                     group.move_to_end(call, last=False)
                     break
                 pool.waiting -= 1
-                call.args = ()
                 if call.is_wanted():
                     call.state = RUNNING
                     call.batch = batch

@@ -108,6 +108,6 @@ class Batch(Job):
                 if not call.stopped:
                     self.listeners -= 1
                 call.batch = None
-                del call.arrays
+                call.args, call.arrays = (), []
                 call.retire()
         self.last_answered = calls

@@ -35,5 +35,13 @@ def measure(name: str):
 
 if __name__ == "__main__":
     print("Calls a second. The ratio is aiotf on asyncio to the faster peer.\n")
-    header = ["Model", "Callers", "to_thread(signature)", "to_thread(Session.run)", *harness.BACKENDS, "Bare run", "Ratio"]
+    header = [
+        "Model",
+        "Callers",
+        "to_thread(signature)",
+        "to_thread(Session.run)",
+        *harness.BACKENDS,
+        "Bare run",
+        "Ratio",
+    ]
     harness.print_table(header, (row for name in GOALS for row in measure(name)))

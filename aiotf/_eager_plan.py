@@ -44,6 +44,11 @@ class Plan:
         # The inputs' devices -> the outputs' placements, as TensorFlow chose them before.
         self.placements: dict[tuple[str, ...], list[tuple[str, str]]] = {}
 
+        self.gives_resources = DType.resource in self.output_dtypes
+        self._holds = None
+        if spec.name == "VarHandleOp":
+            self._holds = DType(_protos.AttrValue.FromString(binding.attrs["dtype"]).type)
+
         traits = Traits({spec.name})
         names: dict[Function, str] = {}
         for function in (target, *binding.functions) if isinstance(target, Function) else binding.functions:
@@ -69,7 +74,7 @@ class Plan:
                 attrs[name] = value.SerializeToString()
         self.reusable = sum(map(len, attrs.values())) <= _LARGEST_KEPT_BYTES
         # All resources with an empty name would be one and the same.
-        if "shared_name" in spec.attrs and DType.resource in self.output_dtypes:
+        if "shared_name" in spec.attrs and self.gives_resources:
             given = _protos.AttrValue.FromString(attrs.get("shared_name", b"")).s
             if not given:
                 shared_name = _ANONYMOUS if spec.name == "VarHandleOp" else uuid.uuid4().hex.encode()
@@ -111,6 +116,8 @@ class Plan:
             check(status, self.label)
         for tensor, pointer in zip(outputs, pointers[:]):  # noqa: B905  # strict= is slow
             tensor._own(pointer, status)
+        if self.gives_resources:
+            outputs[0]._holds = inputs[0]._holds if self._name == b"Identity" else self._holds
         self.is_brief = self._is_bounded
         return status
 

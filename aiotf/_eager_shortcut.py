@@ -59,8 +59,10 @@ def foresee(
             if tensor._runtime is not runtime or (op is not None and op.failure is not None):
                 return None  # the long way raises the error in this call
     plan = runtime.plans.get((binding, None if device is None else runtime.device_name(device)))
-    placements = None if plan is None else plan.placements.get(devices_of(operands))
-    return None if plan is None or placements is None else Foreseen(plan, operands, placements)
+    if plan is None or plan.gives_resources:  # the next op may need to know what a resource holds
+        return None
+    placements = plan.placements.get(devices_of(operands))
+    return None if placements is None else Foreseen(plan, operands, placements)
 
 
 def devices_of(operands: Sequence[Operand]) -> tuple[str, ...]:

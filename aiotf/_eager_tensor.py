@@ -26,7 +26,7 @@ class Tensor:
     It is freed when it is dropped, or when its context closes.
     """
 
-    __slots__ = ("__weakref__", "_dtype", "_op", "_placement", "_pointer", "_runtime", "_uses", "_weight")
+    __slots__ = ("__weakref__", "_dtype", "_holds", "_op", "_placement", "_pointer", "_runtime", "_uses", "_weight")
 
     def __init__(self, runtime: EagerRuntime, dtype: DType, op: Pending | None = None) -> None:
         self._pointer = 0
@@ -37,6 +37,7 @@ class Tensor:
         self._placement: tuple[str, str]
         # For a variable's handle: the last op of each queue that takes it.
         self._uses: dict[object, Pending] | None = None
+        self._holds: DType | None = None  # and the dtype of its value, if known
 
     @property
     def dtype(self) -> DType:
@@ -151,7 +152,9 @@ class Tensor:
         runtime = self._runtime
         name = runtime.device_name(device)
         pointer = call(blocking.TFE_TensorHandleCopyToDevice, self._pointer, runtime.pointer, name.encode())
-        return _computed(runtime, self._dtype, pointer)
+        copy = _computed(runtime, self._dtype, pointer)
+        copy._holds = self._holds
+        return copy
 
 
 def _unless_failed(job: Job, op: Pending | None, read: Callable[[], Any]) -> Any:

@@ -85,3 +85,33 @@ async def test_a_variable_outlives_its_stream(ctx):
         variable = await stream.variable("a")
         await variable.assign("b")
     assert await value_of(variable.read()) == b"b"
+
+
+async def test_an_update_takes_its_dtype_from_the_variable(ctx):
+    variable = await ctx.variable(np.ones(2))
+    for _ in range(2):
+        raw = await ctx.execute("VarHandleOp", dtype="float64", shape=[2])
+        await ctx.execute("AssignVariableOp", raw, [1, 1])
+        await ctx.execute("ResourceScatterNdAdd", raw, [[0]], [0.1])
+        assert await value_of(ctx.execute("ResourceGather", raw, 0)) == 1.1
+    for handle in variable, variable.handle, await ctx.execute("Identity", variable.handle), await raw.to("CPU"):
+        await ctx.execute("ResourceApplyGradientDescent", handle, 0.5, [2, 4])
+    assert await value_of(variable.read()) == [-2, -5]
+
+
+async def test_an_update_of_another_dtype_is_refused(ctx):
+    single, double = await ctx.variable([1.0]), await ctx.variable(np.ones(1))
+    with pytest.raises(errors.InvalidArgumentError, match=r"'accum'.* is float32, but the value is float64"):
+        await ctx.execute("ResourceApplyMomentum", single, double, 0.1, [1.0], 0.9)
+    with pytest.raises(errors.InvalidArgumentError, match=r"'delta'.* is float64, but the value is float32"):
+        await ctx.execute("ResourceApplyGradientDescent", double, 0.5, single)
+    with pytest.raises(errors.InvalidArgumentError, match=r"'T'.* is float32, but the variable is float64"):
+        await ctx.execute("ResourceApplyGradientDescent", double, 0.5, [1.0], T="float32")
+
+
+async def test_a_variable_keeps_its_shape_when_assigned_through_its_handle(ctx):
+    variable = await ctx.variable([1, 2])
+    with pytest.raises(errors.InvalidArgumentError, match="shape"):
+        await ctx.execute("AssignVariableOp", variable.handle, [1, 2, 3])
+        await ctx.wait()
+    assert await value_of(variable.read()) == [1, 2]

@@ -152,9 +152,21 @@ def prepare(
     if spec.is_stateful and assigns_computed_tensor(spec, inputs):
         inputs[1]._require_usable(runtime)
         _check_assigned_shape(inputs[0], inputs[1]._read_shape())
+    if len(operands) > _ITEMS_LOOKED_AT and runtime.lifetime.queues:
+        _require_variables_seen(spec, inputs, operands)
     if binding.functions:
         check_functions(spec, binding, attrs)
     return plan_for(runtime, target, spec, binding, None if device is None else runtime.device_name(device)), operands
+
+
+def _require_variables_seen(spec: OpSpec, inputs: Sequence[Any], operands: Sequence[Operand]) -> None:
+    """The op would overtake other queues' assignments to a variable that `tensors_among` missed."""
+    seen = set(tensors_among(inputs))
+    for handle in map(_handle_of, operands):
+        if type(handle) is Tensor and handle._uses is not None and handle not in seen:
+            raise InvalidArgumentError(
+                f"{spec.name} takes a variable behind too many plain values. Make the list's first item a tensor."
+            )
 
 
 def as_tensors(runtime: EagerRuntime, operands: Sequence[Operand], label: str) -> list[Tensor]:

@@ -293,3 +293,15 @@ def test_exactly_the_ops_behind_a_failure_are_dropped(steps):
             assert await value_of(count.read()) == expected
 
     anyio.run(main)
+
+
+async def test_a_variable_late_in_a_long_list_is_never_read_out_of_order(ctx, channel):
+    variable, zeros = await ctx.variable(0.0), [0.0] * 1024
+    await variable.assign(await channel.take(ctx))
+    try:
+        async with ctx.stream() as stream:
+            with pytest.raises(errors.InvalidArgumentError, match="first item a tensor"):
+                await stream.execute("AddN", [*zeros, variable])
+    finally:
+        await channel.put(5.0)
+    assert await value_of(ctx.execute("AddN", [await ctx.tensor(0.0), *zeros, variable])) == 5

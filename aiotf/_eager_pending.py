@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from aiotf._eager_cancel import Canceller
-from aiotf._pool import LOCK, NEW, Job, Ledger, Pool
+from aiotf._pool import LOCK, NEW, QUEUED, Job, Ledger, Pool
 from aiotf.errors import Error
 
 if TYPE_CHECKING:
@@ -106,6 +106,13 @@ class ParkedJob(Job):
             self.awaited.pop()
         self._parked_on = None
         self.pool.enqueue(self)
+
+    def stop_waiting(self) -> None:
+        """Under LOCK: go on without the ops that are still awaited."""
+        self.awaited = []
+        if self._parked_on is not None and self.state == QUEUED:
+            self._parked_on.parked.pop(self, None)
+            self.proceed()
 
     def withdraw(self) -> None:
         self.pool.queue.pop(self, None)

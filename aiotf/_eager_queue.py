@@ -348,6 +348,9 @@ class OpQueue:
                 self._in_flight.clear()
                 for op in lost:
                     op.finish(failure)
+                # A lost op must not hold up its queue until another queue's op ends.
+                for job in jobs:
+                    job.stop_waiting()
         return True
 
     def _wait_for_executor(self, job: Job) -> None:

@@ -305,3 +305,22 @@ async def test_a_variable_late_in_a_long_list_is_never_read_out_of_order(ctx, ch
     finally:
         await channel.put(5.0)
     assert await value_of(ctx.execute("AddN", [await ctx.tensor(0.0), *zeros, variable])) == 5
+
+
+async def test_a_dropped_op_stops_waiting_for_another_stream(ctx, channel):
+    variable, trigger = await ctx.variable(0.0), await Channel.open(ctx)
+    await variable.assign_add(1.0)
+    await ctx.wait()
+    async with ctx.stream() as stream:
+        await stream.execute("AssignAddVariableOp", variable, await channel.take(stream))
+        try:
+            await ctx.execute("Reshape", await trigger.take(ctx), [2])
+            for _ in range(2):
+                await variable.assign_add(10.0)
+            await trigger.put(0.0)
+            with pytest.raises(errors.InvalidArgumentError, match="2 ops queued after it"):
+                await ctx.wait()
+            assert await value_of(ctx.execute("Neg", 1, timeout=10)) == -1
+        finally:
+            await channel.put(2.0)
+    assert await value_of(variable.read()) == 3

@@ -56,6 +56,15 @@ class ContextLifetime(Lifetime):
     def _has_work(self) -> bool:
         return any(job is not self._guard for job in self.jobs) or any(queue.lifetime.jobs for queue in self.queues)
 
+    def _expects_a_worker(self) -> bool:
+        """Under LOCK: an accepted op, which may release a blocked one, is only waiting for others' work to end."""
+        own = self.jobs.union(*(queue.lifetime.jobs for queue in self.queues))
+        for pool in {job.pool for job in own if job in job.pool.queue}:
+            holders = [job for job in pool.ledger.jobs if job.state == RUNNING]
+            if own.isdisjoint(holders) or not all(job.blocked for job in holders):
+                return True
+        return False
+
     def _stop_stuck_ops(self) -> None:
         """A closing context takes no new op. So if all that runs waits for another op, it would wait for ever."""
         suspects: set[Canceller | None] = set()
@@ -67,6 +76,8 @@ class ContextLifetime(Lifetime):
                 jobs = [job for job in self.jobs if job.state == RUNNING and job is not self._guard]
                 running = {self.cancellers.get(job) for job in jobs}
                 running.update(*(queue.running() for queue in self.queues))
+                if self._expects_a_worker():
+                    running.add(None)
             now, cpu = time.monotonic(), _background_cpu_seconds()
             waiting = [canceller for canceller in running if canceller is not None and canceller.waits_for_peer]
             if running != suspects or len(waiting) < len(running):

@@ -197,6 +197,23 @@ async def test_a_close_lets_accepted_work_finish(async_mode, executor, tmp_path)
 
 
 @asyncio_only
+async def test_a_close_spares_an_op_whose_release_waits_for_a_worker(executor):
+    async def read():
+        assert await taken.numpy() == 6
+
+    ctx = EagerContext(executor=executor)
+    channel = await Channel.open(ctx)
+    taken = await channel.take(stream := ctx.stream())
+    async with anyio.create_task_group() as group, occupied(executor):
+        group.start_soon(read)
+        group.start_soon(ctx.execute, "QueueEnqueueV2", channel.handle, [6.0])
+        await anyio.wait_all_tasks_blocked()
+        group.start_soon(ctx.aclose)
+        await anyio.sleep(0.8)  # a stuck op would be stopped by now
+    await stream.aclose()
+
+
+@asyncio_only
 async def test_a_close_stops_a_running_op_that_nothing_can_unblock():
     async def blocked():
         with pytest.raises(errors.ClosedError, match=r"QueueDequeueV2.* could unblock it"):

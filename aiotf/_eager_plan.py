@@ -11,7 +11,7 @@ from aiotf._binder import Binding, OpSpec
 from aiotf._dtypes import DType
 from aiotf._eager_cancel import Canceller
 from aiotf._eager_functions import functions_in
-from aiotf._eager_runtime import EagerRuntime
+from aiotf._eager_runtime import SMALL, VIEW, EagerRuntime
 from aiotf._eager_tensor import Tensor
 from aiotf._function import Function
 from aiotf._traits import Traits
@@ -28,6 +28,9 @@ _BOUNDED = re.compile(
     r"|Prod|Rank|Reciprocal|Relu|Reshape|Round|Rsqrt|Shape|Sigmoid|Sign|Sin|Size|Sqrt|Square|Squeeze|Sub|Sum|Tanh"
     r"|SquaredDifference|Transpose|ZerosLike"
 )
+# Their outputs may share a part of an input's buffer, or the whole of it.
+_SLICING = frozenset({"Slice", "StridedSlice", "Split", "SplitV", "Unpack"})
+_FORWARDING = frozenset({"Identity", "IdentityN", "Reshape", "ExpandDims", "Squeeze", "Bitcast", "StopGradient"})
 _MOST_PLANS = 4096
 _LARGEST_KEPT_BYTES = 4096
 # TFE_Execute writes the count back, which for these ops leaves it as it is.
@@ -59,6 +62,8 @@ class Plan:
         self.can_stop = spec.is_stateful or self.blocks or bool(names)
         self._waits_for_peer = Traits({name for name in traits.op_types if not _SELF_DRIVEN.fullmatch(name)}).blocks
         self._computes = bool(names)
+        self._slices_inside = bool(names) and not _SLICING.isdisjoint(traits.op_types)
+        self._shares_inputs = spec.name in _SLICING or spec.name in _FORWARDING
         self._is_bounded = not names and runtime.sole_placement is not None and bool(_BOUNDED.fullmatch(spec.name))
         # On tiny inputs it takes microseconds, less than handing the GIL over would. A first run makes the kernel.
         self.is_brief = False
@@ -116,6 +121,9 @@ class Plan:
             check(status, self.label)
         for tensor, pointer in zip(outputs, pointers[:]):  # noqa: B905  # strict= is slow
             tensor._own(pointer, status)
+        if self._slices_inside or (self._shares_inputs and any(tensor._weight > SMALL for tensor in inputs)):
+            for tensor in outputs:
+                tensor._weight = max(tensor._weight, VIEW)
         if self.gives_resources:
             outputs[0]._holds = inputs[0]._holds if self._name == b"Identity" else self._holds
         self.is_brief = self._is_bounded

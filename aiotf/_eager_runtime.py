@@ -16,8 +16,8 @@ from aiotf.errors import InvalidArgumentError
 from aiotf.native import Handle, LiveObject, blocking, call, live, quick
 
 # A handle's weight. Deleting one of the first two takes no time, a large one unmaps memory, and a resource or
-# variant may run any destructor at all.
-TINY, SMALL, LARGE, ARBITRARY = range(4)
+# variant may run any destructor at all. A view, whatever its size, may be the last owner of a large buffer.
+TINY, SMALL, LARGE, VIEW, ARBITRARY = range(5)
 
 _HANDLE = LiveObject("eager tensor", "")
 # Only `_free` knows the order to free in, so the garbage collector must never find an open runtime's parts.

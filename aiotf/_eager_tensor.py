@@ -117,7 +117,8 @@ class Tensor:
 
     def _weigh(self, status: int, functions: Any = quick) -> None:
         """This waits until the tensor is computed, and raises the error of its op."""
-        if self._weight == ARBITRARY or self._dtype is _STRING:  # measuring these would visit every element
+        # A view's size says nothing, and measuring the others would visit every element.
+        if self._weight > LARGE or self._dtype is _STRING:
             call(functions.TFE_TensorHandleNumDims, self._pointer)
             return
         size = functions.TFE_TensorHandleDeviceMemorySize(self._pointer, status)

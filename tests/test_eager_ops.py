@@ -234,7 +234,8 @@ async def test_a_dropped_tensor_is_freed(ctx, size):
     await until(lambda: aiotf.live_handles()["eager tensor"] == 1)
 
 
-async def test_a_large_tensor_is_freed_off_the_loop(ctx):
+@pytest.mark.parametrize("kept", ["whole", "slice", "reshaped slice"])
+async def test_a_large_tensor_is_freed_off_the_loop(ctx, kept):
     """The registry of live objects shows who frees: its entry goes just before the object does."""
     freed_on = []
 
@@ -242,7 +243,11 @@ async def test_a_large_tensor_is_freed_off_the_loop(ctx):
         def __del__(self):
             freed_on.append(threading.current_thread())
 
-    tensor = await ctx.tensor(np.ones(1_000_000))
+    tensor = await ctx.tensor(np.ones((10_000, 64)))
+    if kept != "whole":  # a slice keeps the whole buffer
+        tensor = await ctx.execute("StridedSlice", tensor, [0], [1], [1])
+    if kept == "reshaped slice":
+        tensor = await ctx.execute("Reshape", tensor, [-1])
     await ctx.wait()
     aiotf.native.live[tensor._pointer] = Witness("eager tensor", "")
     del tensor

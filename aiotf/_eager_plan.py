@@ -14,11 +14,10 @@ from aiotf._eager_functions import functions_in
 from aiotf._eager_runtime import SMALL, VIEW, EagerRuntime
 from aiotf._eager_tensor import Tensor
 from aiotf._function import Function
+from aiotf._graph_import import ANONYMOUS_NAME
 from aiotf._traits import Traits
 from aiotf.native import blocking, check, quick, thread_status
 
-# A variable of this name is private to its handle, and is freed with it.
-_ANONYMOUS = b"cd2c89b7-88b7-44c8-ad83-06c2a9158347"
 # Blocking ops that get on without another op's help.
 _SELF_DRIVEN = re.compile(r".*(Iterator|Dataset).*|Batch|BatchFunction|Unbatch")
 # Each has one output, and does work that the sizes of its inputs bound, whatever their values. Fill does not.
@@ -82,9 +81,9 @@ class Plan:
         if "shared_name" in spec.attrs and self.gives_resources:
             given = _protos.AttrValue.FromString(attrs.get("shared_name", b"")).s
             if not given:
-                shared_name = _ANONYMOUS if spec.name == "VarHandleOp" else uuid.uuid4().hex.encode()
+                shared_name = ANONYMOUS_NAME if spec.name == "VarHandleOp" else uuid.uuid4().hex.encode()
                 attrs["shared_name"] = _protos.AttrValue(s=shared_name).SerializeToString()
-                self.reusable &= shared_name is _ANONYMOUS
+                self.reusable &= shared_name is ANONYMOUS_NAME
         self._attrs = [(name.encode(), data, len(data)) for name, data in attrs.items()]
 
     def new_canceller(self) -> Canceller:

@@ -22,7 +22,8 @@ _TEXT_FORMAT = re.compile(rb"(?:\s|#[^\n]*\n)*(?:node|library|versions)\s*[:{<]"
 _SAVED_MODEL_START = b"\x08\x01\x12"  # schema version 1, then a MetaGraphDef
 _LOAD_INSTEAD = "Load its folder with Model.load or Session.from_saved_model."
 _MAP_KEY = re.compile(r"\^(?P<control>[^:\0]+)|(?P<node>[^:\0]+)(?::(?P<index>[0-9]{1,9}))?")
-_ANONYMOUS = b"cd2c89b7-88b7-44c8-ad83-06c2a9158347"
+# A variable of this shared name is private to its handle, and is freed with it.
+ANONYMOUS_NAME = b"cd2c89b7-88b7-44c8-ad83-06c2a9158347"
 
 
 def import_graph_def(graph: "Graph", graph_def: Any, prefix: str, input_map: Mapping[str, Any]) -> None:
@@ -83,7 +84,7 @@ def _separate_variables(message: Any, nodes: Sequence[Any], scope: str) -> bool:
     """A session finds a variable by its shared name, so two imports of one GraphDef would share their variables."""
     changed = False
     for index, node in enumerate(nodes):
-        if node.op == "VarHandleOp" and node.attr["shared_name"].s != _ANONYMOUS:
+        if node.op == "VarHandleOp" and node.attr["shared_name"].s != ANONYMOUS_NAME:
             node.attr["shared_name"].s = scope.encode() + node.attr["shared_name"].s
             message.node[index] = node.SerializeToString()
             changed = True

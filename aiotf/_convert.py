@@ -1,8 +1,9 @@
 """Python and NumPy values as arrays for a given dtype, with every loss but float rounding refused."""
 
 import functools
-import numbers
+import itertools
 import reprlib
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from aiotf.errors import InvalidArgumentError, ResourceExhaustedError, Unimpleme
 _PIECE = 1 << 16
 _EXACT_IN_FLOAT64 = 2**53
 _MOST_AXES = 64
+_TEXT_TYPES = frozenset({str, bytes})
 
 
 def to_array(value: Any, dtype: DType, label: str) -> Array:
@@ -75,17 +77,19 @@ def _as_array(value: Any, label: str, dtype: type | None = None) -> Array:
 
 def _from_list(rows: list[Any]) -> Array:
     """NumPy holds the GIL while it reads a list, so a long one is read in pieces."""
-    row_size, row = 1, rows[0] if rows else None
-    for _ in range(_MOST_AXES):
-        if type(row) is not list or not row:
-            break
-        row_size, row = row_size * len(row), row[0]
-    if row_size * len(rows) <= _PIECE:
-        return np.asarray(rows)
+    row_size, row, depth = 1, rows[0] if rows else None, 0
+    while type(row) is list and row and depth < _MOST_AXES:
+        row_size, row, depth = row_size * len(row), row[0], depth + 1
     if row_size > _PIECE:
         return np.stack([_from_list(row) if type(row) is list else np.asarray(row) for row in rows])
     step = _PIECE // row_size
-    return np.concatenate([np.asarray(rows[start : start + step]) for start in range(0, len(rows), step)])
+    if len(rows) > step:
+        return np.concatenate([_from_list(rows[start : start + step]) for start in range(0, len(rows), step)])
+    leaves: Iterable[Any] = rows
+    for _ in range(depth):
+        leaves = itertools.chain.from_iterable(leaves)
+    # Given one long string, NumPy would make every element that wide.
+    return np.asarray(rows, None if _TEXT_TYPES.isdisjoint(map(type, leaves)) else object)
 
 
 def _to_strings(value: Any, label: str) -> Array:
@@ -186,10 +190,12 @@ def _checked_cast(array: Array, dtype: DType, label: str) -> Array:
 
 def _from_objects(objects: Array, dtype: DType, label: str) -> Array:
     """One by one, since no single NumPy type may hold them all."""
-    result = np.empty(objects.size, numpy_dtype(dtype))
-    for index, item in enumerate(objects.ravel().tolist()):
-        if not isinstance(item, (numbers.Integral, float, complex, np.number, np.bool_)):
+    items = objects.ravel().tolist()
+    for item in items:
+        if not isinstance(item, (int, float, complex, np.number, np.bool_)):
             raise InvalidArgumentError(f"{label} must be {dtype}, but holds {reprlib.repr(item)}.")
+    result = np.empty(objects.size, numpy_dtype(dtype))
+    for index, item in enumerate(items):
         if isinstance(item, int) and not -(2**63) <= item < 2**64:
             if item.bit_length() > 1023 or float(item) != item:
                 raise _loss(label, item, dtype)

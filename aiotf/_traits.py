@@ -7,9 +7,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from aiotf import _protos
+from aiotf._function_library import take_definition
 from aiotf._graph import Graph
 from aiotf._operation import Operation, Output
-from aiotf.native import Handle, blocking, call, call_for_bytes
+from aiotf.native import blocking, call, call_for_bytes
 
 _LOOPS = frozenset({"LoopCond", "While", "StatelessWhile", "For"})
 _LOWERABLE = frozenset({"While", "StatelessWhile", "For", "If", "StatelessIf", "Case", "StatelessCase"})
@@ -117,9 +118,7 @@ def _library_of(graph: Graph) -> _Library:
         pointers = (ctypes.c_void_p * count)()
         count = call(blocking.TF_GraphGetFunctions, graph._pointer, pointers, count)
         functions = {}
-        for handle in [Handle("function", pointer, blocking.TF_DeleteFunction) for pointer in pointers[:count]]:
-            with handle as pointer:
-                definition = _protos.FunctionDef.FromString(call_for_bytes(blocking.TF_FunctionToFunctionDef, pointer))
+        for definition in map(take_definition, pointers[:count]):
             traits = functions[definition.signature.name] = Traits(nested=_is_set(definition, "_noinline"))
             for node in definition.node_def:
                 traits.add_node(node)

@@ -126,6 +126,7 @@ def test_conversions_that_lose_nothing(echo, dtype, value, expected):
         ("float32", 1j),
         ("complex64", 1e39j),
         ("float32", "1.0"),
+        pytest.param("float32", [0.0] * 60_000 + ["x" * 10**7], id="one long string"),
         ("float32", None),
         ("float32", [1.0, None]),
         ("float32", {"a": 1}),

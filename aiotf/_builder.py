@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from aiotf._attrs import Constant, encode_attr, encode_type, to_constant
 from aiotf._binder import bind
-from aiotf._body import building_graph, localize, resolve
+from aiotf._body import building_graph, localize, resolve, variable_dtype
 from aiotf._dtypes import DType
 from aiotf._function import Function
 from aiotf._function_library import register
@@ -14,6 +14,7 @@ from aiotf._opdefs import Arg, OpSpec, op_def
 from aiotf._operation import Operation, Output
 from aiotf._placement import full_device, require_kernel
 from aiotf._shape_hazards import refuse_hazards
+from aiotf._variable_ops import attrs_from_variables, is_typed_by_variables
 from aiotf.errors import InvalidArgumentError
 
 if TYPE_CHECKING:
@@ -43,6 +44,8 @@ def add_operation(
     default_name = default_name or op.name
     if len(inputs) == len(op.inputs):
         inputs = [_prepare(graph, arg, value) for arg, value in zip(op.inputs, inputs, strict=True)]
+        if op.is_stateful and is_typed_by_variables(op.name):
+            attrs = attrs_from_variables(op, inputs, attrs, dtype_of, _held_by)
     inputs, binding = bind(op, inputs, attrs, dtype_of)
     if isinstance(op_type, Function):
         inputs = [item.array.astype(item.dtype.numpy) if isinstance(item, Constant) else item for item in inputs]
@@ -115,6 +118,10 @@ def as_list(value: Any) -> list[Any]:
 
 def dtype_of(value: Any) -> DType | None:
     return value.dtype if isinstance(value, Output) else None
+
+
+def _held_by(value: Any) -> DType | None:
+    return variable_dtype(value) if dtype_of(value) is DType.resource else None
 
 
 def _prepare(graph: "Graph", arg: Arg, value: Any) -> Any:

@@ -1,11 +1,9 @@
 """From the arguments of `execute` to an op that has run."""
 
-import functools
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from aiotf._attrs import Constant, encode_type, to_constant
+from aiotf._attrs import Constant, to_constant
 from aiotf._binder import Binding, OpSpec, bind, op_def
 from aiotf._dtypes import DType, as_dtype
 from aiotf._eager_cancel import STUCK
@@ -18,13 +16,10 @@ from aiotf._eager_variable import Run, Variable
 from aiotf._function import Function
 from aiotf._messages import shape_text
 from aiotf._pool import Job
+from aiotf._variable_ops import attrs_from_variables, is_typed_by_variables
 from aiotf.errors import ClosedError, Error, InvalidArgumentError
 
 ASSIGNMENTS = frozenset({"AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp"})
-# Their attribute T or dtype must be that of their variables. Many abort the process if it is not.
-_TYPED_BY_VARIABLES = re.compile(
-    r"Assign(Add|Sub)?VariableOp|Resource((Sparse)?Apply|Scatter|Gather|StridedSliceAssign|CountUpTo).*"
-)
 # A list of tensors shows itself within this many items. A longer look at plain data would stall the loop.
 _ITEMS_LOOKED_AT = 1024
 
@@ -68,8 +63,11 @@ def _dtype_of(value: Any) -> DType | None:
 
 def bind_call(spec: OpSpec, inputs: Sequence[Any], attrs: Mapping[str, Any]) -> tuple[Sequence[Operand], Binding]:
     """The operands, with lists spread out. A variable that is left among them is to be read."""
-    if spec.is_stateful and _is_typed_by_variables(spec.name):
-        attrs = _attrs_from_variables(spec, inputs, attrs)
+    if spec.is_stateful and is_typed_by_variables(spec.name):
+        attrs = attrs_from_variables(spec, inputs, attrs, _dtype_of, _held_by)
+        # For a value whose shape is not known yet. Only a variable made of raw ops may change its shape.
+        if "validate_shape" in spec.attrs and inputs and getattr(_handle_of(inputs[0]), "_uses", None) is not None:
+            attrs = {**attrs, "validate_shape": True}
     if not spec.takes_lists and Variable not in map(type, inputs):
         return bind(spec, inputs, attrs, _dtype_of)
     assigned = inputs[0] if spec.name in ASSIGNMENTS and len(inputs) == 2 and type(inputs[0]) is Variable else None
@@ -83,38 +81,9 @@ def bind_call(spec: OpSpec, inputs: Sequence[Any], attrs: Mapping[str, Any]) -> 
     return [item for value in bound for item in (value if type(value) is list else (value,))], binding
 
 
-@functools.lru_cache(maxsize=1024)
-def _is_typed_by_variables(op_type: str) -> bool:
-    return bool(_TYPED_BY_VARIABLES.fullmatch(op_type))
-
-
-def _attrs_from_variables(spec: OpSpec, inputs: Sequence[Any], attrs: Mapping[str, Any]) -> Mapping[str, Any]:
-    name = "T" if "T" in spec.attrs else "dtype"
-    if name not in spec.attrs:
-        return attrs
-    held: DType | None = None
-    for arg, value in zip(spec.inputs, inputs, strict=False):  # an op's variables come before its values
-        found = None
-        if arg.dtype is DType.resource:
-            handle = _handle_of(value)
-            found = handle._holds if type(handle) is Tensor else None
-            held = held or found
-        elif arg.type_attr == name:
-            found = _dtype_of(value)
-        if held is not None and found not in (None, held):
-            raise InvalidArgumentError(f"{arg.label}: the variable is {held}, but the value is {found}.")
-    if held is None:
-        return attrs
-    if attrs.get(name) is not None:
-        label = f"Attribute {name!r} of {spec.name}"
-        given = encode_type(attrs[name], label)
-        if given is not held:
-            raise InvalidArgumentError(f"{label} is {given}, but the variable is {held}.")
-    attrs = {**attrs, name: held}
-    # For a value whose shape is not known yet. Only a variable made of raw ops may change its shape.
-    if "validate_shape" in spec.attrs and _handle_of(inputs[0])._uses is not None:
-        return {**attrs, "validate_shape": True}
-    return attrs
+def _held_by(value: Any) -> DType | None:
+    handle = _handle_of(value)
+    return handle._holds if type(handle) is Tensor else None
 
 
 def _handle_of(value: Any) -> Any:

@@ -23,7 +23,6 @@ EAGER_PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "TFE_ContextGetExecutorForThread": (P, P),
     "TFE_ContextSetExecutorForThread": (None, P, P),
     # Tensor handles
-    "TFE_AllocateHostTensor": (P, P, c_int, P, c_int, STATUS),
     "TFE_NewTensorHandleFromTensor": (P, P, P, STATUS),
     "TFE_DeleteTensorHandle": (None, P),
     "TFE_TensorHandleNumDims": (c_int, P, STATUS),

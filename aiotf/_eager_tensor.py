@@ -1,6 +1,5 @@
 """A value that an eager context holds."""
 
-import ctypes
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -10,9 +9,9 @@ from aiotf._dtypes import OPAQUE, Array, DType
 from aiotf._eager_pending import FINISHED, ParkedJob, Pending
 from aiotf._eager_runtime import ARBITRARY, LARGE, SMALL, TINY, EagerRuntime
 from aiotf._pool import Job
-from aiotf._tensors import _write_strings, adopt_tensor, delete_tensor, new_tensor, read_tensor, require_readable
+from aiotf._tensors import adopt_tensor, delete_tensor, new_tensor, read_tensor, require_readable
 from aiotf._wakeup import wait
-from aiotf.errors import InvalidArgumentError, ResourceExhaustedError
+from aiotf.errors import InvalidArgumentError
 from aiotf.native import blocking, call, check, quick
 
 _TINY_BYTES = 128  # so that even an outer product is too little for TensorFlow to share among threads
@@ -171,19 +170,8 @@ def _computed(runtime: EagerRuntime, dtype: DType, pointer: int) -> Tensor:
 
 def from_constant(runtime: EagerRuntime, constant: Constant, label: str) -> Tensor:
     """On a worker: a tensor on the host, with a copy of the value."""
-    array, dtype = constant.array, constant.dtype
-    if dtype is _STRING:
-        # The cells of TF_AllocateTensor's strings leak if a handle outlives the tensor. These go with their buffer.
-        shape = (ctypes.c_int64 * array.ndim)(*array.shape)
-        native = adopt_tensor(call(blocking.TFE_AllocateHostTensor, runtime.pointer, dtype, shape, array.ndim))
-    else:
-        native = new_tensor(array, dtype, label)
+    native = new_tensor(constant.array, constant.dtype, label)
     try:
-        if dtype is _STRING and array.size:
-            cells = quick.TF_TensorData(native)
-            if not cells:
-                raise ResourceExhaustedError(f"{label} does not fit in memory.")
-            _write_strings(cells, array)
-        return _computed(runtime, dtype, call(quick.TFE_NewTensorHandleFromTensor, runtime.pointer, native))
+        return _computed(runtime, constant.dtype, call(quick.TFE_NewTensorHandleFromTensor, runtime.pointer, native))
     finally:
         delete_tensor(native)

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import TypeVar
 
-from aiotf._pool import LOCK, Ledger, chore, defer, in_unsafe_fork, unfinished_jobs
+from aiotf._pool import LOCK, Job, Ledger, chore, chores, defer, in_unsafe_fork, unfinished_jobs
 from aiotf._wakeup import Ticket, wait
 
 _EXIT_GRACE_SECONDS = 0.5
@@ -110,6 +110,15 @@ class Closeable:
         if self._lifetime.closing:
             raise self._lifetime.refusal()
         return self
+
+    async def _open_or_close(self, open_native: Callable[[], object]) -> None:
+        """For an `__aenter__`, after whose failure no `__aexit__` follows."""
+        try:
+            # Not on the executor: entering a block should not wait for others' work.
+            await wait(Job(chores, self._lifetime, lambda job: open_native()))
+        except BaseException as error:
+            await self.__aexit__(type(error), error, None)
+            raise
 
     async def __aexit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None

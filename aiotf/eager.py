@@ -176,13 +176,7 @@ class EagerContext(_Operations):
         return list(runtime.devices)
 
     async def __aenter__(self) -> "EagerContext":
-        runtime = self._runtime
-        try:
-            # Not on the executor: entering a block should not wait for others' work.
-            await wait(Job(chores, self._lifetime, lambda job: runtime.open()))
-        except BaseException as error:
-            await self.__aexit__(type(error), error, None)
-            raise
+        await self._open_or_close(self._runtime.open)
         return self
 
     def __repr__(self) -> str:

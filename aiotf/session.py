@@ -14,7 +14,7 @@ from aiotf._lifetime import Closeable
 from aiotf._op_libraries import OpLibraries
 from aiotf._operation import Operation, Output
 from aiotf._plan import RunOptions
-from aiotf._pool import NO_OWNER, Job, chores, fork_error, in_unsafe_fork
+from aiotf._pool import NO_OWNER, Job, fork_error, in_unsafe_fork
 from aiotf._request import Request
 from aiotf._runtime import Runtime
 from aiotf._saved_model import Source, Tags, open_saved_model
@@ -151,13 +151,7 @@ class Session(Closeable):
         return devices
 
     async def __aenter__(self) -> "Session":
-        runtime = self._runtime
-        try:
-            # Not on the executor: entering a block should not wait for other sessions' runs.
-            await wait(Job(chores, self._lifetime, lambda job: runtime.open()))
-        except BaseException as error:
-            await self.__aexit__(type(error), error, None)
-            raise
+        await self._open_or_close(self._runtime.open)
         return self
 
     def __repr__(self) -> str:

@@ -249,3 +249,22 @@ def test_long_strings_are_freed(exports):
 def test_the_users_log_level_is_respected(exports):
     source = "import asyncio, sys, aiotf; asyncio.run(aiotf.Model.load(sys.argv[1]))"
     assert "SavedModel" in run_python(source, exports / "adds_1", TF_CPP_MIN_LOG_LEVEL="0").stderr
+
+
+def test_an_update_in_a_graph_takes_its_variables_dtype():
+    source = """
+        import asyncio, aiotf, numpy as np, pytest
+        graph = aiotf.Graph()
+        weights = graph.variable(np.array([1.0, 2.0]))
+        descend = graph.op("ResourceApplyGradientDescent", weights, 0.5, [2.0, 2.0])
+        scatter = graph.op("ResourceScatterNdAdd", weights.handle, [[0]], [3.0])
+        with pytest.raises(aiotf.errors.InvalidArgumentError, match="variable is float64"):
+            graph.op("ResourceApplyGradientDescent", weights, graph.constant(0.5), [2.0, 2.0])
+        async def main():
+            async with aiotf.Session(graph) as session:
+                for step in weights.initializer, descend, scatter:
+                    await session.run(step)
+                print((await session.run(weights)).tolist())
+        asyncio.run(main())
+    """
+    assert run_python(source).stdout == "[3.0, 1.0]\n"

@@ -14,7 +14,7 @@ import hypercorn.trio
 import trio
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support import child_environment, run_tensorflow
+from tests.support import child_environment, run_tensorflow, without_notices
 
 FOREVER = {"signature_name": "spin", "instances": [2**62]}
 COMMAND = [sys.executable, "-m", "aiotf"]
@@ -49,7 +49,7 @@ def aiotf_serve(*arguments):
     command = [*COMMAND, "serve", *map(str, arguments), "--port", "0"]
     with subprocess.Popen(command, env=child_environment(), stderr=subprocess.PIPE, text=True) as process:
         try:
-            line = process.stderr.readline()
+            line = next(filter(without_notices, process.stderr), "")
             assert re.fullmatch(r"Serving http://127\.0\.0\.1:\d+/v1/models/\S+\n", line), line
             yield process, line.split()[1]
         finally:
@@ -61,7 +61,7 @@ def aiotf_command(*arguments, stdin=b"", exit_code=0):
     command = [*COMMAND, *map(str, arguments)]
     finished = subprocess.run(command, env=child_environment(), input=stdin, capture_output=True, timeout=120)
     assert finished.returncode == exit_code, finished.stderr.decode()
-    return finished.stdout.decode(), finished.stderr.decode()
+    return finished.stdout.decode(), without_notices(finished.stderr.decode())
 
 
 def metric(text, name, **labels):

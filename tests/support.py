@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -38,6 +39,11 @@ def child_environment(**extra):
     return {key: value for key, value in {**environment, **extra}.items() if value is not None}
 
 
+def without_notices(stderr):
+    """Some TensorFlow versions, such as 2.19, print these once whatever TF_CPP_MIN_LOG_LEVEL says."""
+    return re.sub(r"(?m)^(WARNING: All log messages before absl|I0000 .*mlir_graph_optimization_pass).*\n", "", stderr)
+
+
 def run_python(source, *args, exit_code=0, timeout=120, **environment):
     """Run code that could crash in a process of its own, and check how that ended."""
     command = [sys.executable, "-c", textwrap.dedent(source), *map(str, args)]
@@ -45,6 +51,7 @@ def run_python(source, *args, exit_code=0, timeout=120, **environment):
         command, env=child_environment(**environment), capture_output=True, text=True, timeout=timeout
     )
     assert finished.returncode == exit_code, f"exit code {finished.returncode}\n{finished.stdout}{finished.stderr}"
+    finished.stderr = without_notices(finished.stderr)
     return finished
 
 

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from tests.serving_support import COMMAND, aiotf_command, exported_models
-from tests.support import SHARED_MODELS, child_environment, needs_shared_models, run_python, until
+from tests.support import SHARED_MODELS, child_environment, needs_shared_models, run_python, until, without_notices
 
 ROWS = np.arange(300, dtype=np.float32).reshape(150, 2)
 
@@ -156,7 +156,10 @@ async def test_an_interrupted_run_leaves_no_output(model, tmp_path, number):
         if number == signal.SIGKILL:
             assert [file.suffix for file in tmp_path.iterdir()] == [".partial"]
         else:
-            assert (process.returncode, process.stderr.read()) == (128 + number, b"aiotf: Interrupted.\n")
+            assert (process.returncode, without_notices(process.stderr.read().decode())) == (
+                128 + number,
+                "aiotf: Interrupted.\n",
+            )
             assert not os.listdir(tmp_path)
 
 
@@ -166,7 +169,7 @@ def test_a_reader_that_leaves_early_is_no_error(model, tmp_path):
     with subprocess.Popen(command, env=child_environment(), stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         assert process.stdout.readline() == b'{"y": [2.0, 2.0]}\n'
         process.stdout.close()
-        assert (process.stderr.read(), process.wait(30)) == (b"", 141)
+        assert (without_notices(process.stderr.read().decode()), process.wait(30)) == ("", 141)
 
 
 def test_a_terminal_gets_a_progress_bar(model, tmp_path):

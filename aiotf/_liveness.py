@@ -1,5 +1,6 @@
 """Tells whether a worker of a cluster is there, which TensorFlow does not: its client waits and retries for ever."""
 
+import errno
 import math
 import os
 import socket
@@ -17,6 +18,8 @@ PROBE_SECONDS = 2.0
 
 _TRUST_SECONDS = 1.0  # how long a sign of life counts
 _PROBE_GAP_SECONDS = 0.1
+_FORGET_SECONDS = 15.0  # failed probes further apart than this are not one outage: nobody looked in between
+_OWN_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 # HTTP/2's preface and an empty SETTINGS frame. The kernel accepts for a frozen process too, but cannot answer this.
 _GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\4\0\0\0\0\0"
 
@@ -72,13 +75,19 @@ class Liveness:
                 if not reply:
                     raise ConnectionError("it closed the connection")
         except OSError as error:
-            with LOCK:
-                if self._heard_at < began:
-                    self._failure, self._failed_at = error.with_traceback(None), monotonic()
-                    self._failing_since = min(self._failing_since, began)
-            return False
+            # A process that cannot open a socket has learnt nothing of the worker, and gRPC has its own connection.
+            if error.errno not in _OWN_SHORTAGES:
+                self._note_failure(error, began)
+                return False
         self.heard()
         return True
+
+    def _note_failure(self, error: OSError, began: float) -> None:
+        with LOCK:
+            if self._heard_at < began:
+                same_outage = began - self._failed_at < _FORGET_SECONDS
+                self._failing_since = min(self._failing_since, began) if same_outage else began
+                self._failure, self._failed_at = error.with_traceback(None), monotonic()
 
     def _probe_and_tell(self, probed: threading.Event) -> None:
         try:

@@ -2,6 +2,7 @@
 
 import base64
 import itertools
+import math
 import reprlib
 import struct
 from collections.abc import Mapping
@@ -34,6 +35,14 @@ def find_signature(model: Model, name: Any) -> tuple[str, Signature]:
 def brief(value: Any) -> str:
     """A user's value for a message: quoted, on one line, and short."""
     return repr(value[:80]) if isinstance(value, str) else reprlib.repr(value)[:200]
+
+
+def parse_float(text: str) -> float:
+    """The `parse_float` of a JSON decoder, which on its own reads 1e999 as Infinity."""
+    number = float(text)
+    if math.isinf(number):
+        raise InvalidArgumentError(f"The number {text[:80]} is too large for any float.")
+    return number
 
 
 def is_named(value: Any) -> bool:

@@ -110,6 +110,7 @@ def test_classify_and_regress(client):
         (b'{"instances": [1,', "not valid JSON"),
         (b'{"instances": ["\xff"]}', "not valid JSON"),
         (b'{"instances": [NaN, oops]}', "not valid JSON"),
+        (b'{"instances": [[NaN, 1e999]]}', "1e999 is too large"),
         ([1], "must be a JSON object"),
         ({}, 'either "instances" or "inputs"'),
         ({"instances": [1], "inputs": [1]}, "not both"),

@@ -1,14 +1,16 @@
 """The app under load and over time, alone and mounted, on asyncio and trio."""
 
 import contextlib
+import json
 import shutil
 
 import anyio
+import numpy as np
 import pytest
 from fastapi import FastAPI
 
 import aiotf
-from aiotf.serving import create_app
+from aiotf.serving import _json, create_app
 from tests.serving_support import FOREVER, exported_models, hypercorn_client, metric
 from tests.support import SHARED_MODELS, needs_shared_models, occupied, run_python, until
 
@@ -146,6 +148,32 @@ async def test_versions_come_and_go_without_a_dropped_request(models, tmp_path, 
         (tmp_path / "10").rename(tmp_path / "withdrawn")
         await until(lambda: factors[-1] == 2)
         finished = True
+
+
+async def test_a_version_with_a_link_to_nothing_in_it_is_picked_up(models, tmp_path):
+    shutil.copytree(models / "times_two", tmp_path / "1")
+    async with create_app({"m": tmp_path}, poll_interval=0.01) as app, hypercorn_client(app) as client:
+        shutil.copytree(models / "times_three", tmp_path / "next")
+        (tmp_path / "next/notes").symlink_to("gone")
+        (tmp_path / "next").rename(tmp_path / "2")
+        await poll(client, "/v1/models/m/versions/2", lambda response: response.is_success)
+
+
+async def test_a_deadline_that_passes_before_the_run_is_504(models):
+    async with create_app({"m": models / "times_two"}, timeout=1e-9) as app, hypercorn_client(app) as client:
+        assert (await client.post(PREDICT, json=ROW)).status_code == 504
+
+
+@pytest.mark.parametrize("shape", [(-1,), (1, -1), (-1, 2), (3, 1, -1)])
+def test_a_large_output_with_nan_holds_the_gil_only_for_small_pieces(monkeypatch, shape):
+    array = np.arange(90_000, dtype=np.float32)
+    array[[0, 50_000, -1]] = np.nan, np.inf, -np.inf
+    array, text = array.reshape(shape), np.array("null" * 20_000, object)
+    sizes, to_lists = [], _json.to_lists
+    monkeypatch.setattr(_json, "to_lists", lambda piece: sizes.append(piece.size) or to_lists(piece))
+    written = json.loads(_json.serialize({"y": array, "rows": [{"y": array}], "text": text}))
+    np.testing.assert_equal(written, {"y": array, "rows": [{"y": array}], "text": text.item()})
+    assert max(sizes) < 15_000
 
 
 async def test_a_path_to_one_version_stays_at_it(models, tmp_path):

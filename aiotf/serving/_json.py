@@ -4,10 +4,13 @@ import codecs
 import json
 from typing import Any
 
+import numpy as np
 import orjson
 
-from aiotf._json_tensors import MOST_AXES, to_lists
+from aiotf._json_tensors import MOST_AXES, parse_float, to_lists
 from aiotf.errors import InvalidArgumentError
+
+_PIECE_BYTES = 64 * 1024
 
 
 def parse_request(body: bytes) -> dict[str, Any]:
@@ -15,6 +18,8 @@ def parse_request(body: bytes) -> dict[str, Any]:
         request = _parse(body.removeprefix(codecs.BOM_UTF8))
     except RecursionError:
         raise InvalidArgumentError(f"The body is nested too deeply: the limit is {MOST_AXES} levels.") from None
+    except InvalidArgumentError:
+        raise
     except ValueError as error:
         raise InvalidArgumentError(f"The body is not valid JSON: {error}.") from None
     if type(request) is not dict:
@@ -30,11 +35,21 @@ def _parse(body: bytes) -> Any:
             raise RecursionError from None
         if b"NaN" not in body and b"Infinity" not in body:
             raise
-    return json.loads(body)
+    # Calling back into Python also lets the loop have the GIL during a long text.
+    return json.loads(body, parse_float=parse_float)
 
 
-def serialize(response: Any) -> bytes:
-    text = orjson.dumps(response, to_lists, orjson.OPT_SERIALIZE_NUMPY)
-    if b"null" in text:  # how orjson writes what is not finite
-        return json.dumps(response, default=to_lists, separators=(",", ":")).encode()
-    return text
+def serialize(value: Any) -> bytes:
+    text = orjson.dumps(value, to_lists, orjson.OPT_SERIALIZE_NUMPY)
+    if b"null" not in text:  # how orjson writes what is not finite
+        return text
+    # `json` holds the GIL, and so the loop, for seconds on a large output. It gets only the pieces that need it.
+    if len(text) > _PIECE_BYTES:
+        if isinstance(value, dict):
+            return b"{%b}" % b",".join([orjson.dumps(key) + b":" + serialize(item) for key, item in value.items()])
+        if isinstance(value, (list, tuple)) or (isinstance(value, np.ndarray) and value.ndim):
+            step = len(value) * _PIECE_BYTES // len(text)
+            if step <= 1:
+                return b"[%b]" % b",".join([serialize(item) for item in value])
+            return b"[%b]" % b",".join([serialize(value[at : at + step])[1:-1] for at in range(0, len(value), step)])
+    return json.dumps(value, default=to_lists, separators=(",", ":")).encode()

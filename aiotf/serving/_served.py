@@ -84,7 +84,8 @@ class Served:
                 if folder == serving:
                     break
                 if os.path.isfile(folder / "saved_model.pb"):
-                    files = [(file, file.stat()) for file in folder.rglob("*")]
+                    # A link to nothing must not hide the version for ever.
+                    files = [(file, file.stat() if file.exists() else file.lstat()) for file in folder.rglob("*")]
                     snapshot = folder, frozenset((file, stat.st_size, stat.st_ctime_ns) for file, stat in files)
                     if snapshot != self._broken.get(folder):
                         return snapshot

@@ -56,6 +56,8 @@ def test_show_takes_tags():
         (("serve", "model", "--name", "a/b"), 1, "cannot name a model"),
         (("predict", "model", "absent.npy"), 1, "absent.npy: No such file"),
         (("predict", "model", "-", "-o", "absent/out.jsonl"), 1, "absent/out.jsonl: No such file"),
+        (("predict", "model", "-", "-o", "absent/"), 1, "names no file"),
+        (("predict", "model", "-", "-o", ""), 1, "names no file"),
         (("predict", "model", "-", "-o", "out.csv"), 1, "Cannot write a .csv file"),
     ],
 )

@@ -142,6 +142,31 @@ def test_the_input_is_never_replaced(model, tmp_path):
     )
 
 
+def test_a_file_on_standard_input_is_never_replaced(model, tmp_path):
+    source = tmp_path / "x.jsonl"
+    source.write_text("[1, 2]")
+    with source.open() as file:
+        command = [*COMMAND, "predict", model, "-", "-o", source]
+        finished = subprocess.run(command, env=child_environment(), stdin=file, capture_output=True, timeout=120)
+    assert (b"would replace" in finished.stderr, source.read_text()) == (True, "[1, 2]")
+
+
+def test_a_number_past_every_float_is_not_read_as_infinity(model):
+    printed, errors = aiotf_command("predict", model, "-", stdin=b"[1, 0e100]\n[1, -1E+999]\n", exit_code=1)
+    assert parsed(printed) == [{"y": [2, 0]}]
+    assert errors == "aiotf: standard input, line 2: The number -1E+999 is too large for any float.\n"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="writes to /dev/full")
+def test_a_full_disk_behind_standard_output_gets_one_line(model):
+    command, environment = [*COMMAND, "predict", model, "-"], {**child_environment(), "PYTHONUNBUFFERED": ""}
+    with open("/dev/full", "wb") as full:
+        finished = subprocess.run(
+            command, env=environment, input=b"[1, 2]", stdout=full, stderr=subprocess.PIPE, timeout=120
+        )
+    assert (finished.returncode, finished.stderr) == (1, b"aiotf: No space left on device.\n")
+
+
 @pytest.mark.anyio
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])

@@ -22,16 +22,24 @@ def main() -> int:
         status: int = command(**options)
         sys.stdout.flush()
     except BrokenPipeError:
-        # The reader has had enough, as `head` does. Python would fail again when it flushes at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _discard_output()  # the reader has had enough, as `head` does
         return _KILLED_BY_SIGNAL + _SIGPIPE
     except (Error, ModuleNotFoundError) as error:
         return _fail(str(error), 1)
     except OSError as error:
+        try:
+            sys.stdout.flush()
+        except OSError:
+            _discard_output()
         return _fail(f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror or error}.", 1)
     except KeyboardInterrupt as interrupt:
         return _fail("Interrupted.", _KILLED_BY_SIGNAL + (interrupt.args or [signal.SIGINT])[0])
     return status
+
+
+def _discard_output() -> None:
+    """Or Python would fail again when it flushes at exit."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _interrupt(number: int, frame: FrameType | None) -> None:

@@ -28,7 +28,9 @@ def predict(
     output_suffix = Path(output or "").suffix.lower()
     if output_suffix not in (*_WRITERS, *_JSON_LINES_SUFFIXES):
         raise InvalidArgumentError(f"Cannot write a {output_suffix} file. Name the output .jsonl, .npy or .npz.")
-    if output and source != "-" and os.path.isfile(output) and os.path.samefile(source, output):
+    if output is not None and not os.path.basename(output):
+        raise InvalidArgumentError(f"The output {output!r} names no file. Give one, such as results.jsonl.")
+    if output and os.path.isfile(output) and os.path.samestat(_stat(source), os.stat(output)):
         raise InvalidArgumentError(f"The output {output} would replace the input. Give it another name.")
     read = _READERS.get(Path(source).suffix.lower(), read_lines)
     open_writer = _WRITERS.get(output_suffix, write_lines)
@@ -55,3 +57,7 @@ def predict(
     ):
         asyncio.run(run())
     return 0
+
+
+def _stat(source: str) -> os.stat_result:
+    return os.stat(sys.stdin.fileno() if source == "-" else source)

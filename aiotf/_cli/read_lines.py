@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Iterator, Mapping
 from typing import IO
 
@@ -9,8 +10,11 @@ import numpy as np
 
 from aiotf import Error, TensorSpec
 from aiotf._cli.records import Columns, Records
-from aiotf._json_tensors import MOST_AXES, decode_inputs
+from aiotf._json_tensors import MOST_AXES, decode_inputs, parse_float
 from aiotf.errors import InvalidArgumentError
+
+# Checking each number is slow, so only lines with an exponent of 100 or more pay for it.
+_HUGE_EXPONENT = re.compile(r"e\+?\d{3}")
 
 
 def read_lines(file: IO[bytes], label: str, inputs: Mapping[str, TensorSpec], size: int) -> Iterator[Records]:
@@ -47,7 +51,9 @@ def read_lines(file: IO[bytes], label: str, inputs: Mapping[str, TensorSpec], si
 
 def _parse(line: str, inputs: Mapping[str, TensorSpec]) -> Columns:
     try:
-        value = json.loads(line.rstrip())
+        value = json.loads(line.rstrip(), parse_float=parse_float if _HUGE_EXPONENT.search(line.lower()) else None)
+    except InvalidArgumentError:
+        raise
     except RecursionError:
         raise InvalidArgumentError(f"It is nested too deeply: the limit is {MOST_AXES} levels.") from None
     except ValueError as error:

@@ -43,12 +43,12 @@ class Link:
         self._free = free
         self.calls = Lifetime(label, self._finish, self._recall_couriers)
 
-    def call(self, job: Job | None, function: Callable[[], _T]) -> _T:
+    def call(self, job: Job, function: Callable[[], _T]) -> _T:
         """`function()`, unless the worker turns out to be gone or `job` is stopped."""
         liveness, began = self._liveness, monotonic()
         # A call to a worker that is gone may never return, so none is sent without a recent sign of life.
         while not liveness.is_trusted():
-            if job is not None and job.stopped:
+            if job.stopped:
                 raise CancelledError("The run was stopped.")
             liveness.check(began)
             liveness.wait_for_news(_TICK_SECONDS)
@@ -62,7 +62,7 @@ class Link:
         try:
             while not back.acquire(timeout=_TICK_SECONDS):
                 liveness.check(began)
-                if job is not None and job.stopped:
+                if job.stopped:
                     leave_at = min(leave_at, monotonic() + _STOP_SECONDS)
                     if monotonic() >= leave_at:
                         raise CancelledError("The run was stopped.")

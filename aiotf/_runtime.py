@@ -78,7 +78,7 @@ class Runtime:
                     context = f"Cannot open the {self.lifetime.label}"
                     self._own(call(blocking.TF_NewSession, self.graph._pointer, options, context=context))
 
-    def load(self, folder: Path, tags: Sequence[str]) -> None:
+    def load(self, job: Job, folder: Path, tags: Sequence[str]) -> None:
         """Open on a SavedModel's graph, with its variables restored."""
         graph = Graph()
         names = (ctypes.c_char_p * len(tags))(*(c_string("A tag", tag) for tag in tags))
@@ -93,7 +93,7 @@ class Runtime:
                 arguments = (options, None, os.fsencode(folder), names, len(names), graph._pointer, None)
                 self._own(call(blocking.TF_LoadSessionFromSavedModel, *arguments, context=context))
 
-        self._call(None, restore)
+        self._call(job, restore)
         self._graph = graph
 
     def list_devices(self, job: Job) -> list[Device]:
@@ -128,7 +128,7 @@ class Runtime:
             return self._run_in_slot(job, step, arrays, options, metadata)
         return self._run_remotely(job, options, metadata, lambda *rest: self._run_in_slot(job, step, arrays, *rest))
 
-    def _call(self, job: Job | None, function: Callable[[], _T]) -> _T:
+    def _call(self, job: Job, function: Callable[[], _T]) -> _T:
         return function() if self._link is None else self._link.call(job, function)
 
     def _run_remotely(

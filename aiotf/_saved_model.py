@@ -75,7 +75,7 @@ def open_saved_model(job: Job, source: Source, pool: Pool, kind: str) -> Opened:
         raise ClosedError(f"Loading {folder} was stopped.")
     runtime = Runtime(None, pool, source.config, source.target, f"{kind} at {folder}")
     try:
-        runtime.load(folder, meta_graph.meta_info_def.tags)
+        runtime.load(job, folder, meta_graph.meta_info_def.tags)
         check_checkpoint(runtime.graph, meta_graph, folder)
     except BaseException as error:
         runtime.lifetime.abort()

@@ -15,6 +15,8 @@ from aiotf._prototypes import Port
 from aiotf._runtime import ON_THIS_THREAD
 from benchmarks import harness, models
 
+tf.get_logger().setLevel("ERROR")  # the v1 loader is deprecated, but it is the faster peer
+
 
 @functools.cache
 def blocking_calls(path: str, input_name: str = "x") -> dict[str, Callable[[np.ndarray], object]]:

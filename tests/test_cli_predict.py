@@ -211,7 +211,7 @@ def test_a_terminal_gets_a_progress_bar(model, tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-@pytest.mark.parametrize(("suffix", "rows"), [(".npz", 4000), (".jsonl", 1500)])
+@pytest.mark.parametrize(("suffix", "rows"), [(".npz", 8000), (".jsonl", 6000)])
 def test_ten_times_the_input_needs_no_more_memory(model, tmp_path, suffix, rows):
     def peak_kibibytes(count):
         source = tmp_path / f"x{suffix}"
@@ -227,5 +227,6 @@ def test_ten_times_the_input_needs_no_more_memory(model, tmp_path, suffix, rows)
         return int(run_python(script, "predict", model, source, "--signature=wide", "-o", tmp_path / "y.npy").stdout)
 
     # A row is one KiB, so holding the input or the output would take twice this margin.
+    # Threads that start late add about 10 MB, whatever the length.
     assert peak_kibibytes(10 * rows) - peak_kibibytes(rows) < 4.5 * rows
     assert np.load(tmp_path / "y.npy").shape == (rows, 256)

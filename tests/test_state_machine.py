@@ -155,3 +155,4 @@ class Machine(RuleBasedStateMachine):
 def test_any_sequence_keeps_the_contract(exported_graph):
     limits = settings(derandomize=True, deadline=None, database=None, max_examples=50, stateful_step_count=25)
     run_state_machine_as_test(lambda: Machine(exported_graph), settings=limits)
+    gc.collect()  # or a dropped object would warn during a later test

@@ -5,7 +5,6 @@ import asyncio
 import gc
 import logging
 import random
-import resource
 import tempfile
 import time
 from collections import Counter
@@ -24,7 +23,8 @@ MOST_GROWTH_MB = 30
 
 
 def resident_mb():
-    return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize() / 2**20
+    """Without the library's own pages, which the kernel may drop at any time and so hide a leak."""
+    return int(Path("/proc/self/status").read_text().split("RssAnon:")[1].split()[0]) / 1024
 
 
 def pick_eager_work(context, chance, will_be_cancelled):
@@ -114,7 +114,7 @@ async def soak(exports, runs, cycles):
         start = time.monotonic()
         outcomes, final = await phase(runs, cycles)
     print(f"{runs:,} runs and {cycles} load-and-close cycles in {time.monotonic() - start:.0f} s: {dict(outcomes)}")
-    print(f"Resident memory: {warm:.0f} MB after warm-up, {final:.0f} MB at the end")
+    print(f"Anonymous resident memory: {warm:.0f} MB after warm-up, {final:.0f} MB at the end")
     assert final - warm <= MOST_GROWTH_MB, f"memory grew by more than {MOST_GROWTH_MB} MB"
 
 

@@ -152,9 +152,7 @@ class Plan:
     ) -> list[Array]:
         if self._blocks:
             job.expect_blocking()
-        if self._gated:
-            return self.runtime.run_gated(job, step, arrays, options, metadata)
-        return self.runtime.run(job, step, arrays, options, metadata)
+        return self.runtime.run(job, step, arrays, options, metadata, self._gated)
 
     def _elements(self) -> tuple[list[Output], list[Output], list[Operation]]:
         graph = self.runtime.graph

@@ -5,6 +5,7 @@ import ctypes
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from time import monotonic
 from typing import Any, TypeVar
@@ -110,23 +111,11 @@ class Runtime:
         arrays: Sequence[Array],
         options: BorrowedBuffer | None,
         metadata: int | None,
+        gated: bool,
     ) -> list[Array]:
-        if self._link is None:
-            return step.run(self.pointer, arrays, options, metadata)
-        return self._run_remotely(job, options, metadata, lambda *rest: step.run(self.pointer, arrays, *rest))
-
-    def run_gated(
-        self,
-        job: Job,
-        step: Step,
-        arrays: Sequence[Array],
-        options: BorrowedBuffer | None,
-        metadata: int | None,
-    ) -> list[Array]:
-        """Run a step whose last feed is the slot, so that stopping the job stops it."""
-        if self._link is None:
-            return self._run_in_slot(job, step, arrays, options, metadata)
-        return self._run_remotely(job, options, metadata, lambda *rest: self._run_in_slot(job, step, arrays, *rest))
+        """A gated step's last feed is the slot, and stopping the job stops it."""
+        run = partial(self._run_in_slot, job, step, arrays) if gated else partial(step.run, self.pointer, arrays)
+        return run(options, metadata) if self._link is None else self._run_remotely(job, options, metadata, run)
 
     def _call(self, job: Job, function: Callable[[], _T]) -> _T:
         return function() if self._link is None else self._link.call(job, function)

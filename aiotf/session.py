@@ -14,10 +14,10 @@ from aiotf._core.lifetime import Closeable
 from aiotf._core.wakeup import wait
 from aiotf._graph.graph import Graph
 from aiotf._graph.operation import Operation, Output
+from aiotf._loading.saved_model import Source, Tags
 from aiotf._ops.libraries import OpLibraries
 from aiotf._session.native_session import NativeSession
 from aiotf._session.plan import Feed, RunOptions, RunPlan
-from aiotf._session.saved_model import Source, Tags
 from aiotf._util.messages import listing
 from aiotf._util.nest import feed_pairs, flatten
 from aiotf._values.config import Config, parse_message

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 import aiotf
-from aiotf._model.onednn import cpu_has_bfloat16, onednn_is_on, onednn_kernels_pay
+from aiotf._optimize.onednn import cpu_has_bfloat16, onednn_is_on, onednn_kernels_pay
 from benchmarks import harness, models, peers
 
 MINILM = models.FOLDER.parent / "minilm"

@@ -59,3 +59,9 @@ async def lone_session(exported_graph, one_worker):
     async with aiotf.Session(exported_graph, executor=one_worker) as session:
         await session.run("initialize")
         yield session
+
+
+@pytest.fixture(scope="session")
+def awkward(tmp_path_factory):
+    """The folder of models that tests/oracles/opening.py makes."""
+    return run_tensorflow("opening", tmp_path_factory.mktemp("awkward"))

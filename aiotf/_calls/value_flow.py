@@ -15,8 +15,8 @@ from aiotf._graph.analysis import ancestors
 from aiotf._graph.graph import Graph
 from aiotf._graph.operation import Operation, Output
 from aiotf._ops.function import names_called
-from aiotf._ops.traits import Traits, is_set
-from aiotf._rewrite.references import Reference, data_inputs, node_of
+from aiotf._program.references import Reference, data_inputs, node_of
+from aiotf._program.traits import Traits, is_set
 from aiotf._util.toposort import needs_first
 from aiotf._values import protos
 from aiotf._values.dtypes import DType

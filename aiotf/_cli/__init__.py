@@ -7,7 +7,7 @@ import sys
 from aiotf import Error
 from aiotf._cli.arguments import parse_arguments
 from aiotf._cli.interrupts import raise_on_signals
-from aiotf._cli.text import say
+from aiotf._util.terminal import say
 
 _KILLED_BY_SIGNAL = 128
 _SIGPIPE = 13

@@ -4,7 +4,7 @@ import argparse
 from typing import NoReturn
 
 from aiotf._cli import opening, predict, serve, show
-from aiotf._cli.text import one_line
+from aiotf._util.terminal import one_line
 
 _COMMANDS = {"show": show, "predict": predict, "serve": serve}
 

@@ -12,20 +12,21 @@ from collections.abc import Iterator
 from typing import Any
 
 from aiotf import Batching, Signature
-from aiotf._cli import flag_types, read, write
-from aiotf._cli.binding import Binder
-from aiotf._cli.checkpoint import Identity, Progress
-from aiotf._cli.examples import parsed_features
+from aiotf._cli import flag_types
 from aiotf._cli.interrupts import run_cancelling_on_signals
-from aiotf._cli.job import Job, Work, work_after
 from aiotf._cli.opening import open_model
-from aiotf._cli.output import is_stream, open_output
 from aiotf._cli.progress import progress_bar
-from aiotf._cli.read.source import Source, open_source
-from aiotf._cli.records import Layout
-from aiotf._cli.scoring import USUAL_BATCH_SIZE, Scorer, default_batch_size
-from aiotf._cli.text import say
-from aiotf._json_tensors import brief, find_signature, require_input
+from aiotf._formats.json_tensors import brief, find_signature, require_input
+from aiotf._scoring import read, write
+from aiotf._scoring.binding import Binder
+from aiotf._scoring.checkpoint import Identity, Progress
+from aiotf._scoring.examples import parsed_features
+from aiotf._scoring.job import Job, Work, work_after
+from aiotf._scoring.output import is_stream, open_output
+from aiotf._scoring.read.source import Source, open_source
+from aiotf._scoring.records import Layout
+from aiotf._scoring.scoring import USUAL_BATCH_SIZE, Scorer, default_batch_size
+from aiotf._util.terminal import say
 from aiotf.errors import InvalidArgumentError
 
 SUMMARY = "Run a model on every record of a file, and write the results in order."

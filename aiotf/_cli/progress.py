@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterator
 
-from aiotf._cli.checkpoint import Progress
+from aiotf._scoring.checkpoint import Progress
 
 
 @contextlib.contextmanager

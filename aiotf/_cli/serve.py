@@ -14,9 +14,9 @@ from urllib.parse import quote
 
 from aiotf import Batching, Config
 from aiotf._cli import flag_types, opening
-from aiotf._cli.text import one_line
 from aiotf._util.cpus import usable_cpus
 from aiotf._util.extras import needs_extra
+from aiotf._util.terminal import one_line
 from aiotf.errors import InvalidArgumentError, UnavailableError
 
 SUMMARY = "Serve models with TensorFlow Serving's REST and gRPC APIs."

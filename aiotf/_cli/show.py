@@ -5,7 +5,7 @@ import asyncio
 
 from aiotf import Error, TensorSpec
 from aiotf._cli.opening import open_model
-from aiotf._cli.text import one_line
+from aiotf._util.terminal import one_line
 from aiotf.errors import FailedPreconditionError, UnimplementedError
 
 SUMMARY = "List a model's tags and signatures, and say what would keep it from running."

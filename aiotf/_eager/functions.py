@@ -6,7 +6,7 @@ from typing import Any
 
 from aiotf._ops.function import Function
 from aiotf._ops.registry import registered_ops
-from aiotf._ops.traits import Traits
+from aiotf._program.traits import Traits
 from aiotf._values import protos
 from aiotf.native import call, without_gil
 

@@ -15,8 +15,8 @@ from aiotf._eager.tensor import Tensor
 from aiotf._ops.binder import Binding, OpSpec
 from aiotf._ops.function import Function
 from aiotf._ops.preconditions import has_unsafe_kernel
-from aiotf._ops.traits import Traits
 from aiotf._ops.variables import ANONYMOUS_NAME
+from aiotf._program.traits import Traits
 from aiotf._values import protos
 from aiotf._values.dtypes import DType
 from aiotf.native import check, thread_status, with_gil, without_gil

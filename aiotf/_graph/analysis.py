@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable
 from aiotf._graph.graph import Graph
 from aiotf._graph.operation import Operation, Output
 from aiotf._ops.registry import registered_ops
-from aiotf._ops.traits import Traits
+from aiotf._program.traits import Traits
 from aiotf._util.toposort import needs_first
 from aiotf._values import protos
 

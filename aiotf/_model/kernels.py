@@ -6,11 +6,11 @@ TensorFlow checks a graph's own nodes when it opens a session, but those inside 
 from collections.abc import Collection
 
 from aiotf._core.job import Job
+from aiotf._loading.diagnosis import no_kernel, op_without_kernel
 from aiotf._model.signature import SignatureEndpoint
 from aiotf._model.warmup import is_harmless, try_made_inputs
 from aiotf._ops.placement import ops_without_kernels
-from aiotf._ops.traits import is_set
-from aiotf._session.diagnosis import no_kernel, op_without_kernel
+from aiotf._program.traits import is_set
 from aiotf._values import protos
 from aiotf.errors import Error
 

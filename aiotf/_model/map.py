@@ -16,8 +16,8 @@ from aiotf._calls.stats import Recorder
 from aiotf._core.job import NEW
 from aiotf._core.reaper import defer
 from aiotf._core.wakeup import raise_if_cancelled, wait
+from aiotf._formats.columns import as_table, is_table
 from aiotf._model.call_info import Report
-from aiotf._model.columns import as_table, is_table
 from aiotf._model.tables import table_rows
 from aiotf._values.dtypes import Array
 from aiotf.errors import CancelledError, ClosedError, Error, ForkError, InvalidArgumentError

@@ -20,6 +20,8 @@ from aiotf._core.lock import LOCK
 from aiotf._core.wakeup import wait
 from aiotf._graph.graph import Graph
 from aiotf._graph.operation import Operation, Output
+from aiotf._loading.graph_source import GraphSource
+from aiotf._loading.saved_model import Source, Tags
 from aiotf._model.call_info import OnCall, Report, reporter, require_on_call
 from aiotf._model.map import open_map
 from aiotf._model.optimization import Precision, require_optimization
@@ -29,8 +31,6 @@ from aiotf._model.signature import Signature, SignatureEndpoint
 from aiotf._model.version import Settings, load_version
 from aiotf._model.warmup import require_warmup
 from aiotf._ops.libraries import OpLibraries
-from aiotf._session.graph_source import GraphSource
-from aiotf._session.saved_model import Source, Tags
 from aiotf._util.checks import require_count, require_path
 from aiotf._values.dtypes import Array
 from aiotf.errors import DeadlineExceededError

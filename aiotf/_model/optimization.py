@@ -7,20 +7,20 @@ from typing import Any, Literal, TypeAlias
 
 from aiotf._core.job import Job
 from aiotf._graph.operation import Operation, Output
-from aiotf._model.onednn import OneDnnPlan, cpu_has_bfloat16, onednn_is_on, onednn_kernels_pay
+from aiotf._loading.initialization import INIT_SIGNATURE
+from aiotf._loading.saved_model import Opened
 from aiotf._model.optimized_answers import TOLERANCES, Example, difference, made_example
-from aiotf._model.optimized_nodes import add_draft, add_read, read_program
 from aiotf._model.signature import SignatureEndpoint, components
 from aiotf._model.warmup import is_harmless
-from aiotf._rewrite.draft import Draft
-from aiotf._rewrite.freeze import freezable_variables
-from aiotf._rewrite.optimize import fingerprint, flatten, optimize
-from aiotf._rewrite.references import Reference, node_of
-from aiotf._rewrite.store_weights import store_weights
-from aiotf._rewrite.writes import written_variables
-from aiotf._session.initialization import INIT_SIGNATURE
+from aiotf._optimize.draft import Draft
+from aiotf._optimize.installing import add_draft, add_read, read_program
+from aiotf._optimize.onednn import OneDnnPlan, cpu_has_bfloat16, onednn_is_on, onednn_kernels_pay
+from aiotf._optimize.passes.freeze import freezable_variables
+from aiotf._optimize.passes.store_weights import store_weights
+from aiotf._optimize.pipeline import fingerprint, flatten, optimize
+from aiotf._program.references import Reference, node_of
+from aiotf._program.writes import written_variables
 from aiotf._session.plan import RunPlan
-from aiotf._session.saved_model import Opened
 from aiotf._util.memory import release_free_memory
 from aiotf._util.messages import listing
 from aiotf._values.dtypes import Array

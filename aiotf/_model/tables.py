@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from aiotf._model.columns import Column, PandasTable, Table, as_table, is_table
+from aiotf._formats.columns import Column, PandasTable, Table, as_table, is_table
 from aiotf._util.messages import listing, shape_text, suggestion
 from aiotf._values.convert import check_shape, to_array
 from aiotf._values.dtypes import Array, DType, Shape

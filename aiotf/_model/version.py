@@ -12,13 +12,13 @@ from typing import Any
 from aiotf._calls.batching import Batching
 from aiotf._calls.stats import Recorder
 from aiotf._core.job import Job
+from aiotf._loading.diagnosis import SignatureCheck
+from aiotf._loading.initialization import INIT_SIGNATURE
+from aiotf._loading.saved_model import Opened, Source, aborted_on_failure
 from aiotf._model.kernels import check_kernels
 from aiotf._model.optimization import Optimizer, Precision
 from aiotf._model.signature import Signature, SignatureEndpoint, read_signature
 from aiotf._model.warmup import Warmup, samples_by_signature, warm_up
-from aiotf._session.diagnosis import SignatureCheck
-from aiotf._session.initialization import INIT_SIGNATURE
-from aiotf._session.saved_model import Opened, Source, aborted_on_failure
 from aiotf._util.messages import listing, suggestion
 from aiotf.errors import Error, FailedPreconditionError, InvalidArgumentError
 from aiotf.executor import Executor

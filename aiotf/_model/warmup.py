@@ -12,7 +12,7 @@ from typing import Any, Final, Literal, TypeAlias
 import numpy as np
 
 from aiotf._core.job import Job
-from aiotf._model.columns import is_table
+from aiotf._formats.columns import is_table
 from aiotf._model.made_inputs import made_inputs
 from aiotf._model.signature import SignatureEndpoint
 from aiotf._model.warmup_requests import REQUESTS_FILE, recorded_requests

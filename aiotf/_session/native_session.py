@@ -14,12 +14,12 @@ from aiotf._core.job import Job
 from aiotf._core.lifetime import Lifetime
 from aiotf._core.reaper import defer
 from aiotf._graph.graph import Graph
-from aiotf._ops.traits import Traits
-from aiotf._rewrite import stop_checks
+from aiotf._program.traits import Traits
 from aiotf._session.remote import Link, move_buffer, with_deadline
 from aiotf._session.step import USUAL_POOL, Step
-from aiotf._session.stop_nodes import StopNodes, stop_nodes
 from aiotf._session.stop_queues import StopQueues
+from aiotf._stopping import checks as stop_checks
+from aiotf._stopping.queue_nodes import StopNodes, stop_nodes
 from aiotf._util.checks import c_string
 from aiotf._util.memory import release_free_memory
 from aiotf._values import protos

@@ -8,15 +8,15 @@ from typing import Any
 from aiotf._core.job import Job
 from aiotf._graph.analysis import traits_of
 from aiotf._graph.operation import Operation, Output
-from aiotf._ops.traits import Traits
-from aiotf._rewrite.stop_names import with_original_names
-from aiotf._session import stop_nodes
-from aiotf._session.checked_run import Checked, Run, with_checks
+from aiotf._program.traits import Traits
 from aiotf._session.native_session import NativeSession
 from aiotf._session.step import INLINE, ON_THIS_THREAD, USUAL_POOL, Step, stopped
 from aiotf._session.timer import run_within
 from aiotf._session.trace import with_users_names
 from aiotf._session.tuner import Tuner
+from aiotf._stopping import queue_nodes as stop_nodes
+from aiotf._stopping.checked_run import Checked, Run, with_checks
+from aiotf._stopping.names import with_original_names
 from aiotf._util.messages import listing
 from aiotf._values import protos
 from aiotf._values.convert import check_shape, to_array

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from aiotf._graph.operation import Operation, Output
-from aiotf._rewrite.stop_checks import FLAG_TYPE, GO, STOP
-from aiotf._rewrite.stop_names import with_original_names
+from aiotf._stopping.checks import FLAG_TYPE, GO, STOP
+from aiotf._stopping.names import with_original_names
 from aiotf._values import protos
 from aiotf._values.dtypes import Array, DType
 from aiotf._values.tensors import adopt_tensor, delete_tensor, new_tensor, read_tensor

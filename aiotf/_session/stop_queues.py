@@ -12,8 +12,8 @@ from aiotf._core.job import Job, JobSet
 from aiotf._core.threads import chore
 from aiotf._session.remote import with_deadline
 from aiotf._session.step import ON_THIS_THREAD, Step, stopped
-from aiotf._session.stop_nodes import StopNodes
-from aiotf._session.waiting_runs import WaitingRuns
+from aiotf._stopping.queue_nodes import StopNodes
+from aiotf._stopping.waiting_runs import WaitingRuns
 from aiotf._values.dtypes import Array
 from aiotf.errors import DeadlineExceededError, UnavailableError
 from aiotf.native import BorrowedBuffer

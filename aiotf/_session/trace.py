@@ -1,6 +1,6 @@
 """The trace in a run's metadata."""
 
-from aiotf._rewrite.stop_names import visible_name, with_original_names
+from aiotf._stopping.names import visible_name, with_original_names
 from aiotf._util.schemas import message_classes
 
 RunMetadata = message_classes(

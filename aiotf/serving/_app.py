@@ -10,7 +10,7 @@ import anyio
 
 from aiotf import Error, Model
 from aiotf._disconnect import Message, Receive, Send
-from aiotf._json_tensors import brief
+from aiotf._formats.json_tensors import brief
 from aiotf.errors import InvalidArgumentError
 from aiotf.serving._catalog import Catalog, FileCatalog
 from aiotf.serving._config import ModelConfig, require_limit, require_name, require_settings

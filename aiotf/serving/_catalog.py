@@ -9,7 +9,7 @@ import anyio
 import anyio.to_thread
 
 from aiotf import Error, Model
-from aiotf._json_tensors import brief
+from aiotf._formats.json_tensors import brief
 from aiotf.errors import ClosedError, NotFoundError, OverloadedError
 from aiotf.serving._config import ModelConfig
 from aiotf.serving._config_files import ConfigFile

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from aiotf import Model
-from aiotf._json_tensors import brief
+from aiotf._formats.json_tensors import brief
 from aiotf.errors import InvalidArgumentError
 
 LARGEST_VERSION = 2**63 - 1

@@ -9,7 +9,7 @@ from typing import Any
 from google.protobuf import text_format
 
 from aiotf import Batching
-from aiotf._json_tensors import brief
+from aiotf._formats.json_tensors import brief
 from aiotf._util.checks import read_file, require_path
 from aiotf._util.schemas import message_classes
 from aiotf.errors import InvalidArgumentError

@@ -12,7 +12,7 @@ from google.protobuf import json_format
 from google.protobuf.message import DecodeError
 
 from aiotf._disconnect import CLIENT_LEFT
-from aiotf._json_tensors import brief
+from aiotf._formats.json_tensors import brief
 from aiotf.errors import InvalidArgumentError, UnavailableError
 from aiotf.serving import _metadata
 from aiotf.serving._catalog import Catalog

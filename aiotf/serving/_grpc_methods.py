@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from aiotf import Model, TensorSpec
-from aiotf._json_tensors import brief, find_signature, require_input
+from aiotf._formats.json_tensors import brief, find_signature, require_input
 from aiotf.errors import InvalidArgumentError
 from aiotf.serving._examples import Tensors, claim_context, classes_and_scores, regressions, require_takes_examples
 from aiotf.serving._limits import Claim

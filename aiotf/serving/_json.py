@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import orjson
 
-from aiotf._json_tensors import MOST_AXES, parse_float, to_lists
+from aiotf._formats.json_tensors import MOST_AXES, parse_float, to_lists
 from aiotf.errors import InvalidArgumentError
 
 _PIECE_BYTES = 64 * 1024

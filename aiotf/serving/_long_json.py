@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from aiotf._json_tensors import MOST_AXES
+from aiotf._formats.json_tensors import MOST_AXES
 from aiotf.errors import DeadlineExceededError, InvalidArgumentError
 from aiotf.serving._json import parse, too_deep
 

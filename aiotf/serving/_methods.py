@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from aiotf import Model, Signature, TensorSpec, encode_example
-from aiotf._json_tensors import (
+from aiotf._formats.json_tensors import (
     MOST_AXES,
     bare_input,
     brief,

@@ -4,7 +4,7 @@ import functools
 import re
 from typing import NamedTuple
 
-from aiotf._json_tensors import brief
+from aiotf._formats.json_tensors import brief
 from aiotf.serving._errors import Refusal
 
 RUNS = frozenset({"predict", "classify", "regress"})

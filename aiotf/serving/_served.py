@@ -10,7 +10,7 @@ import anyio
 import anyio.to_thread
 
 from aiotf import Error, Model
-from aiotf._json_tensors import brief
+from aiotf._formats.json_tensors import brief
 from aiotf.errors import ClosedError, NotFoundError, OverloadedError, UnavailableError
 from aiotf.serving._config import ModelConfig, opener
 from aiotf.serving._folders import Snapshot, list_versions, take_snapshot

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from aiotf import DType
-from aiotf._json_tensors import MOST_AXES
+from aiotf._formats.json_tensors import MOST_AXES
 from aiotf._util.schemas import message_classes
 from aiotf.errors import InvalidArgumentError
 from aiotf.serving._messages import DTYPE_NAMES, SCHEMA

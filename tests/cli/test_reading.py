@@ -18,7 +18,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import aiotf
-from aiotf._cli.read import delimited
+from aiotf._scoring.read import delimited
 from tests.support import SHARED_MODELS, needs_shared_models
 
 CLEAN = 'id,name,a,b\n007,"Lee, Ann",1.5,2\n008,Zoë,-3,4e1\n'

@@ -15,8 +15,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from aiotf._cli import job, output
-from aiotf._cli.write import lines
+from aiotf._scoring import job, output
+from aiotf._scoring.write import lines
 from tests.support import block_until, child_environment
 from tests.support.serving import COMMAND
 

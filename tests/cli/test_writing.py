@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from aiotf._cli import job
+from aiotf._scoring import job
 
 RECORD = "--on-error", "record"
 

@@ -15,7 +15,7 @@ from aiotf import errors
 from aiotf._core.job import unfinished_jobs
 from aiotf._core.reaper import wait_for_deferred
 from aiotf._core.threads import background
-from aiotf._session import saved_model
+from aiotf._loading import saved_model
 from aiotf.testing import assert_no_leaks
 from tests.support import FOR_EVER, HeldValue, block_until, calls, occupied, time_out_once, until, until_stoppable
 

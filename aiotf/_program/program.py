@@ -1,0 +1,81 @@
+"""A GraphDef as messages that a pass can look up by name and change."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from aiotf._ops.function import names_called
+from aiotf._program.references import Reference, node_of
+from aiotf._util.toposort import needs_first
+from aiotf._values import protos
+
+
+@dataclass
+class Program:
+    """NodeDefs and FunctionDefs, each under its own name."""
+
+    nodes: dict[str, Any] = field(default_factory=dict)
+    functions: dict[str, Any] = field(default_factory=dict)
+    versions: bytes = b""  # the GraphDef's VersionDef, which says how old a TensorFlow wrote it
+
+    @classmethod
+    def parse(cls, graph_def: bytes) -> "Program":
+        message = protos.GraphDef.FromString(graph_def)
+        nodes = map(protos.NodeDef.FromString, message.node)
+        functions = map(protos.FunctionDef.FromString, message.library.function)
+        return cls(
+            {node.name: node for node in nodes},
+            {function.signature.name: function for function in functions},
+            message.versions,
+        )
+
+    def serialize(self) -> bytes:
+        message = protos.GraphDef(node=[node.SerializeToString() for node in self.nodes.values()])
+        message.library.function.extend(function.SerializeToString() for function in self.functions.values())
+        message.versions = self.versions
+        return bytes(message.SerializeToString())
+
+    def needed_by(self, roots: Iterable[str], fed: Collection[Reference] = ()) -> list[Any]:
+        """The nodes named and all that they need, given that `fed` is not computed. Inputs precede their consumers."""
+
+        def needs(name: str) -> list[str]:
+            return [node_of(text) for text in self.nodes[name].input if Reference.parse(text) not in fed]
+
+        return [self.nodes[name] for name in needs_first(roots, needs)]
+
+    def functions_called_by(self, nodes: Iterable[Any]) -> list[str]:
+        """The functions that `nodes` call, directly or not. A function precedes its callers."""
+
+        def called(callers: Iterable[Any]) -> list[str]:
+            return [name for node in callers for name in names_called(node) if name in self.functions]
+
+        return needs_first(called(nodes), lambda name: called(self.functions[name].node_def))
+
+
+def new_node(name: str, op: str, inputs: Iterable[str] = (), device: str = "", **attrs: Any) -> Any:
+    """A NodeDef. Each attribute is an AttrValue or its fields, as in `T={"type": 1}`."""
+    # protobuf 4 takes a dict for a field's message, but not for a map's.
+    values = {key: protos.AttrValue(**value) if isinstance(value, dict) else value for key, value in attrs.items()}
+    return protos.NodeDef(name=name, op=op, input=inputs, device=device, attr=values)
+
+
+def copy_of(message: Any) -> Any:
+    copy = type(message)()
+    copy.CopyFrom(message)
+    return copy
+
+
+class FreshNames:
+    """Gives out names that are not in `taken`, each once."""
+
+    def __init__(self, taken: Iterable[str]) -> None:
+        self._taken = set(taken)
+        self._numbers: dict[str, int] = {}
+
+    def __call__(self, wanted: str) -> str:
+        name = wanted
+        while name in self._taken:
+            number = self._numbers[wanted] = self._numbers.get(wanted, 0) + 1
+            name = f"{wanted}_{number}"
+        self._taken.add(name)
+        return name

@@ -1,0 +1,162 @@
+"""Runs a signature on batches: as one call where that changes no answer, and otherwise a record at a time."""
+
+import contextlib
+import math
+from collections.abc import AsyncGenerator, Sequence
+
+from aiotf import DType, Error, Model, Signature, TensorSpec
+from aiotf._scoring.binding import record_shape, takes_rows
+from aiotf._scoring.records import Array, Batch, Columns, join_alike
+
+USUAL_BATCH_SIZE = 64
+# A record of so few numbers is cheap, and a small batch of them takes twice as long a row as a large one.
+_FEW_NUMBERS, _LARGE_BATCH_SIZE = 512, 1024
+_CALLS_IN_FLIGHT = 16
+_PARTS_OF_A_FAILED_CALL = 16
+# So many records show which outputs have a row for each. With one, a length that depends on values might be 1.
+_RECORDS_TO_JUDGE_BY = 16
+
+Answer = tuple[Sequence[int], Columns | Error]
+_Run = tuple[Batch, Columns | Error]
+
+
+def default_batch_size(signature: Signature) -> int:
+    """Text, and a vector of integers, may be tokens, each of which becomes thousands of numbers inside the model."""
+    numbers = 0
+    for spec in *signature.inputs.values(), *signature.outputs.values():
+        shape = record_shape(spec)
+        if shape is None or None in shape or spec.dtype in (DType.string, DType.resource, DType.variant):
+            return USUAL_BATCH_SIZE
+        size = math.prod(size or 0 for size in shape)
+        if size > 1 and spec.dtype.numpy.kind in "iu":
+            return USUAL_BATCH_SIZE
+        numbers += size
+    return _LARGE_BATCH_SIZE if numbers <= _FEW_NUMBERS else USUAL_BATCH_SIZE
+
+
+class Scorer:
+    """`row_outputs` names the outputs whose first axis runs over the records, once that is known."""
+
+    def __init__(
+        self, model: Model, signature: str, batch_size: int, pads: bool, row_outputs: list[str] | None
+    ) -> None:
+        self._model = model
+        self._name = signature
+        self._signature = model.signatures[signature]
+        self._batch_size = batch_size
+        self._pads = pads
+        self._writes_no_state = False  # as far as is known
+        self.row_outputs = row_outputs
+
+    async def calls_for(self, batches: Sequence[Batch], start: int) -> list[Batch]:
+        """Each batch as it is, or else its records singly. With padding, the model forms the batches itself.
+
+        They cover the records from `start` on. A batch that straddles it is kept whole, since floats depend on a
+        batch's size.
+        """
+        if batches and not self._writes_no_state:
+            await self._can_batch(batches[0].only(slice(1)))
+        if self._writes_no_state and not self._pads:
+            batches = join_alike(batches, self._batch_size)
+        calls: list[Batch] = []
+        for batch in batches:
+            if batch.rows[-1] >= start:
+                is_whole = len(batch.rows) > 1 and not self._pads and await self._can_batch(batch)
+                calls += [batch] if is_whole else batch.singly()
+        # Checks are samples, so a batch that shows rows to mix also condemns those that passed before it.
+        whole = next((call for call in calls if len(call.rows) > 1), None)
+        if whole is not None and not await self._can_batch(whole.only(slice(1))):
+            return [one for call in calls for one in call.singly()]
+        return calls
+
+    async def score(self, calls: Sequence[Batch]) -> AsyncGenerator[Answer, None]:
+        """The answers in the records' order. Each output's first axis runs over them, and an error is for one."""
+        due = sorted(row for call in calls for row in call.rows)
+        given = 0
+        early: dict[int, Columns | Error] = {}
+        async with contextlib.aclosing(self._answers(calls)) as answers:
+            async for rows, outputs in answers:
+                if rows[-1] == due[given + len(rows) - 1]:
+                    yield rows, outputs
+                    given += len(rows)
+                elif isinstance(outputs, Error):
+                    early[rows[0]] = outputs
+                else:
+                    early.update((one.rows[0], one.columns) for one in Batch(rows, outputs).singly())
+                while early and due[given] in early:
+                    yield [due[given]], early.pop(due[given])
+                    given += 1
+
+    async def _answers(self, calls: Sequence[Batch]) -> AsyncGenerator[Answer, None]:
+        if self.row_outputs is None and any(len(call.rows) > 1 for call in calls):
+            self.row_outputs = list(self._signature.outputs)
+        while calls and self.row_outputs is None:
+            first, calls = calls[:_RECORDS_TO_JUDGE_BY], calls[_RECORDS_TO_JUDGE_BY:]
+            judged = [answer async for answer in self._run(first)]
+            self._judge_outputs(judged)
+            for answer in judged:
+                yield self._by_record(*answer)
+        async with contextlib.aclosing(self._run(calls)) as answers:
+            async for answer in answers:
+                yield self._by_record(*answer)
+
+    async def _can_batch(self, batch: Batch) -> bool:
+        specs = [self._signature.inputs[name] for name in batch.columns]
+        if not specs or not all(spec.shape is None or spec.shape[:1] == (None,) for spec in specs):
+            return False
+        try:
+            can_batch = await self._model.can_batch(self._feeds(batch), signature=self._name)
+        except Error:
+            return False  # run singly, the records will show which is at fault
+        self._writes_no_state |= can_batch
+        return can_batch
+
+    async def _run(self, calls: Sequence[Batch]) -> AsyncGenerator[_Run, None]:
+        # Calls that might write state must run in the file's order. With padding, `map` knows best how far to look.
+        read_ahead = 1 if not self._writes_no_state else None if self._pads else _CALLS_IN_FLIGHT
+        feeds = [self._feeds(call) for call in calls]
+        async with self._model.map(feeds, signature=self._name, read_ahead=read_ahead, return_exceptions=True) as runs:
+            for call in calls:
+                outputs = await anext(runs)
+                if isinstance(outputs, Exception) and not isinstance(outputs, Error):
+                    raise outputs
+                if len(call.rows) == 1 or (not isinstance(outputs, Error) and _has_rows(outputs, len(call.rows))):
+                    yield call, outputs
+                    continue
+                size = math.ceil(len(call.rows) / _PARTS_OF_A_FAILED_CALL) if isinstance(outputs, Error) else 1
+                async with contextlib.aclosing(self._run(call.cut(size))) as answers:  # finds the one at fault
+                    async for answer in answers:
+                        yield answer
+
+    def _feeds(self, batch: Batch) -> Columns:
+        return {name: _feed(column, self._signature.inputs[name]) for name, column in batch.columns.items()}
+
+    def _judge_outputs(self, answers: Sequence[_Run]) -> None:
+        results = [(call, outputs) for call, outputs in answers if not isinstance(outputs, Error)]
+        if results:
+            fed_rows = any(takes_rows(self._signature.inputs[name]) for name in results[0][0].columns)
+            self.row_outputs = [
+                name
+                for name in self._signature.outputs
+                if fed_rows and all(outputs[name].shape[:1] == (1,) for _, outputs in results)
+            ]
+
+    def _by_record(self, call: Batch, outputs: Columns | Error) -> Answer:
+        """An output that has no row for the record is the record's as a whole."""
+        if len(call.rows) > 1 or isinstance(outputs, Error):
+            return call.rows, outputs
+        rows = self.row_outputs or ()
+        return call.rows, {name: y if name in rows and y.shape[:1] == (1,) else y[None] for name, y in outputs.items()}
+
+
+def _has_rows(outputs: Columns, count: int) -> bool:
+    return all(array.shape[:1] == (count,) for array in outputs.values())
+
+
+def _feed(column: Array, spec: TensorSpec) -> Array:
+    """A number or a flat vector takes the input's shape, if that is fixed and has as many elements."""
+    shape = record_shape(spec) or ()
+    sizes = [size for size in shape if size is not None]
+    if column.ndim <= min(2, len(shape)) and len(sizes) == len(shape) and math.prod(sizes) == column[0, ...].size:
+        column = column.reshape(len(column), *sizes)
+    return column if takes_rows(spec) else column[0, ...]

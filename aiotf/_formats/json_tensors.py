@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from aiotf import DType, Model, Signature, TensorSpec
+from aiotf._formats.specs import Spec
+from aiotf._values.dtypes import DType
 from aiotf.errors import InvalidArgumentError, UnimplementedError
 
 MOST_AXES = 32  # NumPy 1's limit
@@ -21,7 +22,7 @@ _FLOAT_CODES = {DType.float16: "e", DType.bfloat16: "f", DType.float32: "f"}
 _FLOAT_CODES |= dict.fromkeys((DType.float64, DType.complex64, DType.complex128), "d")
 
 
-def find_signature(model: Model, name: Any) -> tuple[str, Signature]:
+def find_signature(model: Any, name: Any) -> tuple[str, Any]:
     """No name, or an empty one, means the default."""
     signatures = model.signatures
     wanted = name
@@ -50,7 +51,7 @@ def is_named(value: Any) -> bool:
     return type(value) is dict and not (len(value) == 1 and type(value.get("b64")) is str)
 
 
-def bare_input(inputs: Mapping[str, TensorSpec]) -> str:
+def bare_input(inputs: Mapping[str, Spec]) -> str:
     """The input that a value without a name is for."""
     names = list(inputs)
     if len(names) > 1:
@@ -60,13 +61,13 @@ def bare_input(inputs: Mapping[str, TensorSpec]) -> str:
     return names[0]
 
 
-def require_input(name: str, inputs: Mapping[str, TensorSpec]) -> TensorSpec:
+def require_input(name: str, inputs: Mapping[str, Spec]) -> Spec:
     if name not in inputs:
         raise InvalidArgumentError(f"Unknown input {brief(name)}. The signature takes {list(inputs)}.")
     return inputs[name]
 
 
-def decode_inputs(value: Any, inputs: Mapping[str, TensorSpec]) -> dict[str, NDArray[Any]]:
+def decode_inputs(value: Any, inputs: Mapping[str, Spec]) -> dict[str, NDArray[Any]]:
     """From an object of tensors by name, or from one tensor."""
     if not is_named(value):
         value = {bare_input(inputs): value}

@@ -2,26 +2,18 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
 from aiotf._formats.columns import Column, PandasTable, Table, as_table, is_table
+from aiotf._formats.specs import Spec
 from aiotf._util.messages import listing, shape_text, suggestion
 from aiotf._values.convert import check_shape, to_array
-from aiotf._values.dtypes import Array, DType, Shape
+from aiotf._values.dtypes import Array, Shape
 from aiotf.errors import InvalidArgumentError
 
 _ROWS_A_BLOCK = 128
-
-
-class Spec(Protocol):
-    @property
-    def dtype(self) -> DType: ...
-    @property
-    def shape(self) -> Shape: ...
-    @property
-    def default(self) -> Array | None: ...
 
 
 def is_tabular(value: Any) -> bool:

@@ -1,6 +1,6 @@
 """Reads the requests that a model carries for TensorFlow Serving to warm it up with."""
 
-import struct
+import io
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
@@ -8,6 +8,7 @@ from typing import Any
 
 from google.protobuf.message import DecodeError
 
+from aiotf._formats.tfrecord import read_records
 from aiotf._util.checks import read_file
 from aiotf._util.schemas import message_classes
 from aiotf._values import protos
@@ -17,8 +18,6 @@ from aiotf.errors import DataLossError
 REQUESTS_FILE = Path("assets.extra", "tf_serving_warmup_requests")
 
 _MOST_RECORDS = 1000  # TensorFlow Serving's own limit
-_HEADER = struct.Struct("<Q4x")  # of a TFRecord: its length, and a checksum. Another checksum follows the data.
-_CHECKSUM_BYTES = 4
 
 # A classification and a regression request have the same fields.
 _PredictionLog = message_classes(
@@ -45,8 +44,9 @@ _PredictionLog = message_classes(
 
 def recorded_requests(file: Path) -> Iterator[tuple[str | None, Any]]:
     """Each request's signature, with None for the default one, and its inputs."""
+    data = read_file(file)
     try:
-        for record in islice(_records(read_file(file)), _MOST_RECORDS):
+        for record in islice(read_records(io.BytesIO(data)), _MOST_RECORDS):
             log = _PredictionLog.FromString(record)
             kind = log.WhichOneof("value")
             if kind is not None:  # the other kinds of log name no signature
@@ -54,19 +54,8 @@ def recorded_requests(file: Path) -> Iterator[tuple[str | None, Any]]:
                 inputs = _tensors(request.inputs) if kind == "predict_log" else _examples(request.input)
                 for task in request.tasks if kind == "multi_inference_log" else [request]:
                     yield task.model_spec.signature_name or None, inputs
-    except (DecodeError, UnicodeDecodeError, struct.error):
+    except (DecodeError, UnicodeDecodeError, DataLossError):
         raise DataLossError(f"{file} is damaged, or not an uncompressed TFRecord file of PredictionLogs.") from None
-
-
-def _records(data: bytes) -> Iterator[bytes]:
-    position = 0
-    while position < len(data):
-        (length,) = _HEADER.unpack_from(data, position)
-        start = position + _HEADER.size
-        position = start + length + _CHECKSUM_BYTES
-        if position > len(data):
-            raise DecodeError
-        yield data[start : start + length]
 
 
 def _tensors(inputs: Any) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from aiotf._scoring.binding import Binder
 from aiotf._scoring.read.source import Source
 from aiotf._scoring.records import Chunk
 from aiotf._util.extras import needs_extra
-from aiotf.errors import InvalidArgumentError
+from aiotf.errors import DataLossError, InvalidArgumentError
 
 Reader = Callable[[Source, Binder], Iterator[Chunk]]
 
@@ -60,7 +60,7 @@ def naming(source: Source) -> Iterator[None]:
     """Puts the input's name before a reader's error."""
     try:
         yield
-    except InvalidArgumentError as error:
+    except (InvalidArgumentError, DataLossError) as error:
         raise InvalidArgumentError(f"{source.label}: {error}") from None
     except (gzip.BadGzipFile, zlib.error, EOFError) as error:
         raise InvalidArgumentError(f"{source.label} is damaged, or not a gzip file: {error}.") from None

@@ -10,7 +10,7 @@ import grpc
 import numpy as np
 
 import aiotf
-from aiotf.serving._messages import message_class
+from aiotf._formats.serving_messages import message_class
 from benchmarks import harness, models, servers
 
 CLIENTS = 16

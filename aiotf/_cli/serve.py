@@ -51,8 +51,8 @@ def run(flags: argparse.Namespace) -> int:
     with needs_extra("serve", "Serving"):
         importlib.import_module("uvicorn")
         from aiotf.serving import create_app
-        from aiotf.serving._server import Listening, serve
-        from aiotf.serving._workers import Supervisor
+        from aiotf.serving._process.server import Listening, serve
+        from aiotf.serving._process.workers import Supervisor
     if flags.grpc_port is not None:
         with needs_extra("grpc", "Serving gRPC"):
             importlib.import_module("grpc")
@@ -83,7 +83,7 @@ def run(flags: argparse.Namespace) -> int:
 
 
 def _app_options(flags: argparse.Namespace) -> dict[str, Any]:
-    from aiotf.serving._config_files import read_batching
+    from aiotf.serving._catalog.config_files import read_batching
 
     options = opening.load_options(flags)
     if flags.model_config_file is None:

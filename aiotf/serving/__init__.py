@@ -10,7 +10,7 @@ from aiotf._util.public import publish
 
 with needs_extra("serve", "Serving"):
     from aiotf.serving._app import App, create_app
-    from aiotf.serving._config import ModelConfig
+    from aiotf.serving._catalog.config import ModelConfig
 
 __all__ = ["App", "ModelConfig", "create_app"]
 

@@ -12,11 +12,11 @@ from aiotf import Error, Model
 from aiotf._disconnect import Message, Receive, Send
 from aiotf._formats.json_tensors import brief
 from aiotf.errors import InvalidArgumentError
-from aiotf.serving._catalog import Catalog, FileCatalog
-from aiotf.serving._config import ModelConfig, require_limit, require_name, require_settings
-from aiotf.serving._config_files import ConfigFile, read_batching
-from aiotf.serving._limits import Limits
-from aiotf.serving._rest import handle
+from aiotf.serving._catalog.catalog import Catalog, FileCatalog
+from aiotf.serving._catalog.config import ModelConfig, require_limit, require_name, require_settings
+from aiotf.serving._catalog.config_files import ConfigFile, read_batching
+from aiotf.serving._requests.limits import Limits
+from aiotf.serving._rest.handler import handle
 
 _LARGEST_BODIES_AT_ONCE = 4
 

@@ -10,7 +10,8 @@ import pytest
 from fastapi import FastAPI
 
 import aiotf
-from aiotf.serving import _json, create_app
+from aiotf.serving import create_app
+from aiotf.serving._rest import json_text
 from tests.support import SHARED_MODELS, needs_shared_models, occupied, run_python, until
 from tests.support.serving import FOREVER, hypercorn_client, metric
 
@@ -158,9 +159,9 @@ def test_a_large_output_with_nan_holds_the_gil_only_for_small_pieces(monkeypatch
     array = np.arange(90_000, dtype=np.float32)
     array[[0, 50_000, -1]] = np.nan, np.inf, -np.inf
     array, text = array.reshape(shape), np.array("null" * 20_000, object)
-    sizes, to_lists = [], _json.to_lists
-    monkeypatch.setattr(_json, "to_lists", lambda piece: sizes.append(piece.size) or to_lists(piece))
-    written = json.loads(_json.serialize({"y": array, "rows": [{"y": array}], "text": text}))
+    sizes, to_lists = [], json_text.to_lists
+    monkeypatch.setattr(json_text, "to_lists", lambda piece: sizes.append(piece.size) or to_lists(piece))
+    written = json.loads(json_text.serialize({"y": array, "rows": [{"y": array}], "text": text}))
     np.testing.assert_equal(written, {"y": array, "rows": [{"y": array}], "text": text.item()})
     assert max(sizes) < 15_000
 

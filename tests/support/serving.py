@@ -8,7 +8,7 @@ import sys
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
-from aiotf.serving._messages import message_class
+from aiotf._formats.serving_messages import message_class
 from tests.support import child_environment, run_tensorflow
 from tests.support.web import served
 

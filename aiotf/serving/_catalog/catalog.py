@@ -1,0 +1,169 @@
+"""The models of one app by name, and following the config file that lists them."""
+
+import logging
+import threading
+from collections.abc import Awaitable, Callable, Container, Mapping
+from typing import Any
+
+import anyio
+import anyio.to_thread
+
+from aiotf import Error, Model
+from aiotf._formats.json_tensors import brief
+from aiotf.errors import ClosedError, NotFoundError, OverloadedError
+from aiotf.serving._catalog.config import ModelConfig
+from aiotf.serving._catalog.config_files import ConfigFile
+from aiotf.serving._catalog.served import Served, ServedFolder, ServedModel
+from aiotf.serving._catalog.versions import Loader
+from aiotf.serving._metrics import Metrics
+
+logger = logging.getLogger("aiotf.serving")
+
+
+class Catalog:
+    def __init__(self, sources: Mapping[str, Model | ModelConfig], settings: Mapping[str, Any]) -> None:
+        self.metrics = Metrics(self._highest_versions)
+        self._settings = settings
+        self._loader = Loader(self.metrics)
+        # Replaced, never changed, since other threads read it.
+        self.models: Mapping[str, Served] = {
+            name: ServedModel(name, source, settings, self._loader)
+            if isinstance(source, Model)
+            else ServedFolder(name, source, settings, self._loader)
+            for name, source in sources.items()
+        }
+
+    def find(self, name: str) -> Served:
+        try:
+            return self.models[name]
+        except KeyError:
+            raise NotFoundError(f"There is no model {brief(name)}. The models are {list(self.models)}.") from None
+
+    async def load(self) -> None:
+        for served in self.models.values():
+            await served.load()
+            if isinstance(served, ServedFolder) and (problem := _unmet(served, None)):
+                logger.warning("%s", problem)
+        await self._loader.close_unheld()
+
+    async def require_available(self) -> None:
+        if self._loader.closed:
+            raise ClosedError("The app is closed.")
+        for served in self.models.values():
+            await served.require_available()
+
+    async def poll(self) -> None:
+        """Polls may overlap. A later one passes over whatever an earlier one is still loading."""
+        async with anyio.create_task_group() as group:
+            for follow in self._followers():
+                group.start_soon(self._follow, follow)
+
+    async def aclose(self) -> None:
+        for served in self.models.values():
+            if isinstance(served, ServedFolder):
+                served.drop()
+        await self._loader.aclose()
+
+    def _followers(self) -> list[Callable[[], Awaitable[None]]]:
+        return [served.follow for served in self.models.values()]
+
+    async def _follow(self, follow: Callable[[], Awaitable[None]]) -> None:
+        try:
+            await follow()
+            await self._loader.close_unheld()
+        except Exception:
+            logger.exception("A look for new versions failed. The next will be made as usual.")
+
+    def _highest_versions(self) -> dict[str, int]:
+        return {name: max(versions) for name, served in self.models.items() if (versions := served.versions())}
+
+
+class FileCatalog(Catalog):
+    """The models of a config file. A change is applied whole, once all that it needs has loaded, or not at all."""
+
+    def __init__(self, file: ConfigFile, settings: Mapping[str, Any]) -> None:
+        super().__init__(file.models(), settings)
+        file.warn_of_request_logging()
+        self.applied = file
+        # What a look found: the text with the files that it asks for, or why it cannot be read.
+        self._last_look: object = None
+        self._refused: object = None
+        self._applying = threading.Lock()  # never waited on
+        # These models' successors are loading, and would take back a version that was switched to meanwhile.
+        self._changing: Container[str] = ()
+
+    def _followers(self) -> list[Callable[[], Awaitable[None]]]:
+        steady = [served for name, served in self.models.items() if name not in self._changing]
+        return [*(served.follow for served in steady), self._follow_file]
+
+    async def _follow_file(self) -> None:
+        if self._loader.closed or not self._applying.acquire(blocking=False):
+            return
+        try:
+            try:
+                file = await anyio.to_thread.run_sync(ConfigFile.read, self.applied.path)
+                if file == self.applied:
+                    self._last_look = self._refused = None
+                    return
+                configs = await anyio.to_thread.run_sync(file.models)
+            except Error as error:
+                if self._is_due(str(error)):
+                    self._refuse(error)
+                return
+            changed = {
+                name: ServedFolder(name, config, self._settings, self._loader, self.models.get(name))
+                for name, config in configs.items()
+                if config != self._config_of(name)
+            }
+            # A file that names a version before it is copied is thus tried again when the copy has settled.
+            if self._is_due((file, await anyio.to_thread.run_sync(lambda: [new.look() for new in changed.values()]))):
+                await self._apply(file, list(configs), changed)
+        finally:
+            self._applying.release()
+
+    def _is_due(self, look: object) -> bool:
+        """Whether two looks in a row found the same, as the file may be half written, and that is yet to be tried."""
+        before, self._last_look = self._last_look, look
+        return look == before and look != self._refused
+
+    async def _apply(self, file: ConfigFile, names: list[str], changed: Mapping[str, ServedFolder]) -> None:
+        before, self._changing = self.models, changed
+        try:
+            for name, served in changed.items():
+                await served.load()
+                if problem := _unmet(served, self._config_of(name)):
+                    raise NotFoundError(problem)
+            if not self._loader.closed:
+                self.models = {name: changed.get(name) or before[name] for name in names}
+                self.applied = file
+                logger.info("Applied %s. The models are %s.", file.path, names)
+                file.warn_of_request_logging()
+        except (ClosedError, OverloadedError):
+            pass  # which is no fault of the file's
+        except Error as error:
+            self._refuse(error)
+        finally:
+            self._changing = ()
+            for other in *before.values(), *changed.values():
+                if isinstance(other, ServedFolder) and self.models.get(other.name) is not other:
+                    other.drop()
+
+    def _refuse(self, error: Error) -> None:
+        self._refused = self._last_look
+        logger.error("The changed config is not applied, and the models stay as they are. %s", error)
+
+    def _config_of(self, name: str) -> ModelConfig | None:
+        served = self.models.get(name)
+        return served.config if isinstance(served, ServedFolder) else None
+
+
+def _unmet(served: ServedFolder, earlier: ModelConfig | None) -> str | None:
+    """Says which version or label does not serve, of those that the earlier config did not ask for."""
+    config, serving = served.config, served.versions()
+    for number in sorted(config.versions or ()):
+        if number not in serving and not (earlier and number in (earlier.versions or ())):
+            return f"Version {number} of {served.name!r} is not in {config.path}, or does not load."
+    for label, number in config.labels.items():
+        if number not in serving and not (earlier and earlier.labels.get(label) == number):
+            return f"The label {label!r} of {served.name!r} is for version {number}, but only {list(serving)} serve."
+    return None

@@ -1,0 +1,148 @@
+"""Reads TF Serving's model config and batching parameters, which are protocol buffers in text form."""
+
+import logging
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from google.protobuf import text_format
+
+from aiotf import Batching
+from aiotf._formats.json_tensors import brief
+from aiotf._util.checks import read_file, require_path
+from aiotf._util.schemas import message_classes
+from aiotf.errors import InvalidArgumentError
+from aiotf.serving._catalog.config import ModelConfig, absolute, require_name
+
+logger = logging.getLogger("aiotf.serving")
+
+_DEFAULT_BATCH_SIZE = 1000  # TF Serving's
+_BATCHING_WITHOUT_EFFECT = {
+    "max_enqueued_batches": "Int64Value",
+    "num_batch_threads": "Int64Value",
+    "thread_pool_name": "StringValue",
+    "pad_variable_length_inputs": "bool",
+}
+
+# The text form knows fields by name alone, so they are simply numbered in order.
+_FIELDS = {
+    "Int64Value": {"value": "int64"},
+    "BoolValue": {"value": "bool"},
+    "StringValue": {"value": "string"},
+    "ModelServerConfig": {"model_config_list": "ModelConfigList"},
+    "ModelConfigList": {"config": "repeated ModelConfig"},
+    "ModelConfig": {
+        "name": "string",
+        "base_path": "string",
+        "model_type": "ModelType",
+        "model_platform": "string",
+        "model_version_policy": "ServableVersionPolicy",
+        "version_labels": "map int64",
+        "logging_config": "LoggingConfig",
+    },
+    "ServableVersionPolicy": {"latest": "oneof Latest", "all": "oneof All", "specific": "oneof Specific"},
+    "Latest": {"num_versions": "uint32"},
+    "All": {},
+    "Specific": {"versions": "repeated int64"},
+    "LoggingConfig": {"log_collector_config": "LogCollectorConfig", "sampling_config": "SamplingConfig"},
+    "LogCollectorConfig": {"type": "string", "filename_prefix": "string"},
+    "SamplingConfig": {"sampling_rate": "double", "attributes": "int32"},
+    "BatchingParameters": {
+        "max_batch_size": "Int64Value",
+        "batch_timeout_micros": "Int64Value",
+        "allowed_batch_sizes": "repeated int64",
+        "enable_large_batch_splitting": "BoolValue",
+        "max_execution_batch_size": "Int64Value",
+        **_BATCHING_WITHOUT_EFFECT,
+    },
+}
+_MODEL_TYPES = {"MODEL_TYPE_UNSPECIFIED": 0, "TENSORFLOW": 1, "OTHER": 2}
+_message_class = message_classes(
+    {
+        message: {name: (number, declared) for number, (name, declared) in enumerate(fields.items(), 1)}
+        for message, fields in _FIELDS.items()
+    },
+    {"ModelType": _MODEL_TYPES},
+)
+
+
+@dataclass(frozen=True)
+class ConfigFile:
+    """A model config file's text at one moment."""
+
+    path: str
+    text: str
+
+    @classmethod
+    def read(cls, path: str | os.PathLike[str]) -> "ConfigFile":
+        absolute_path = require_path("model_config_file", path).absolute()
+        return cls(str(absolute_path), _read_text(absolute_path))
+
+    def models(self) -> dict[str, ModelConfig]:
+        """A relative `base_path` starts from the file's folder."""
+        models = {}
+        for entry in self._entries():
+            try:
+                if require_name("model", entry.name) in models:
+                    raise InvalidArgumentError("It is listed twice.")
+                models[entry.name] = _model_config(entry, os.path.dirname(self.path))
+            except InvalidArgumentError as error:
+                raise InvalidArgumentError(f"The model {brief(entry.name)} in {self.path} is wrong. {error}") from None
+        return models
+
+    def warn_of_request_logging(self) -> None:
+        for entry in self._entries():
+            if entry.HasField("logging_config"):
+                logger.warning("%s: the logging_config of %r has no effect in aiotf.", self.path, entry.name)
+
+    def _entries(self) -> Any:
+        message = _parse(self.text, self.path, "ModelServerConfig")
+        if not message.HasField("model_config_list"):
+            raise InvalidArgumentError(f"{self.path} has no model_config_list.")
+        return message.model_config_list.config
+
+
+def read_batching(path: str | os.PathLike[str]) -> Batching:
+    message = _parse(_read_text(require_path("batching_parameters_file", path)), path, "BatchingParameters")
+    size = message.max_batch_size.value if message.HasField("max_batch_size") else _DEFAULT_BATCH_SIZE
+    if message.enable_large_batch_splitting.value and message.HasField("max_execution_batch_size"):
+        size = message.max_execution_batch_size.value
+    try:
+        delay = message.batch_timeout_micros.value / 1e6
+        batching = Batching(size, delay, allowed_sizes=list(message.allowed_batch_sizes))
+    except InvalidArgumentError as error:
+        raise InvalidArgumentError(f"{path} has a wrong batch size or timeout. {error}") from None
+    if ignored := [field.name for field, _ in message.ListFields() if field.name in _BATCHING_WITHOUT_EFFECT]:
+        logger.warning("%s: these have no effect in aiotf: %s.", path, ", ".join(ignored))
+    return batching
+
+
+def _read_text(path: Path) -> str:
+    try:
+        return read_file(path).decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise InvalidArgumentError(f"{path} is not UTF-8 text: {error}.") from None
+
+
+def _parse(text: str, path: str | os.PathLike[str], message_name: str) -> Any:
+    try:
+        return text_format.Parse(text, _message_class(message_name)())
+    except text_format.ParseError as error:
+        cause = str(error).replace('"aiotf.', '"')[:500]
+        raise InvalidArgumentError(f"{path} is not a {message_name} in text form: {cause}") from None
+
+
+def _model_config(entry: Any, folder: str) -> ModelConfig:
+    if not entry.base_path:
+        raise InvalidArgumentError("It has no base_path.")
+    if entry.model_platform not in ("", "tensorflow") or entry.model_type == _MODEL_TYPES["OTHER"]:
+        raise InvalidArgumentError('The only model_platform is "tensorflow".')
+    policy = entry.model_version_policy
+    versions: Any = None
+    if policy.HasField("all"):
+        versions = "all"
+    elif policy.HasField("specific"):
+        versions = list(policy.specific.versions)
+    path, labels = absolute(entry.base_path, folder), dict(entry.version_labels)
+    return ModelConfig(path, latest=policy.latest.num_versions or None, versions=versions, labels=labels)

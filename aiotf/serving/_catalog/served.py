@@ -1,0 +1,247 @@
+"""One served name: which versions answer to it, and following them in their folder."""
+
+import logging
+import threading
+from collections.abc import Container, Mapping
+from pathlib import Path
+from typing import Any
+
+import anyio
+import anyio.to_thread
+
+from aiotf import Error, Model
+from aiotf._formats.json_tensors import brief
+from aiotf.errors import ClosedError, NotFoundError, OverloadedError, UnavailableError
+from aiotf.serving._catalog.config import ModelConfig, opener
+from aiotf.serving._catalog.folders import Snapshot, list_versions, take_snapshot
+from aiotf.serving._catalog.versions import Loader, Version
+
+logger = logging.getLogger("aiotf.serving")
+
+_LOAD_POLL_SECONDS = 0.01
+
+
+class Served:
+    """What a request sees of a model."""
+
+    def __init__(self, name: str, labels: Mapping[str, int], settings: Mapping[str, Any]) -> None:
+        self.name = name
+        self.timeout: float = settings["timeout"]
+        self._labels = labels
+        self._max_pending: float = settings["max_pending"]
+        self._pending = 0
+
+    def versions(self) -> Mapping[int, Version]:
+        """Those that serve, highest first. If there are none, `load` must come first."""
+        raise NotImplementedError
+
+    async def load(self) -> None:
+        """Return once a version serves, or raise the reason why none can."""
+        raise NotImplementedError
+
+    async def follow(self) -> None:
+        """Look for changes, and act on those that have settled."""
+
+    async def require_available(self) -> None:
+        try:
+            await self.load()
+        except Error as error:
+            raise UnavailableError(f"The model {self.name!r} is not available. {error}") from None
+
+    def choose(self, number: int | None, label: str | None) -> Version:
+        versions = self.versions()
+        if label is not None:
+            if label not in self._labels:
+                known = sorted(self._labels)
+                raise NotFoundError(f"The model {self.name!r} has no label {brief(label)}. Its labels are {known}.")
+            number = self._labels[label]
+        if number is None:
+            return next(iter(versions.values()))
+        if number not in versions:
+            raise NotFoundError(
+                f"The model {self.name!r} serves version {' and '.join(map(str, versions))}, not {number}."
+            )
+        return versions[number]
+
+    def admit(self, number: int | None, label: str | None) -> Version:
+        """Keeps the version open for one request, until `release`."""
+        version = self.choose(number, label)
+        if self._pending >= self._max_pending:
+            raise OverloadedError(f"The model {self.name!r} has {self._pending} requests pending. Try again.")
+        self._pending += 1
+        version.holders += 1
+        return version
+
+    def release(self, version: Version) -> None:
+        self._pending -= 1
+        version.holders -= 1
+
+
+class ServedModel(Served):
+    """A `Model` that was given loaded. It stays the caller's to reload and close."""
+
+    def __init__(self, name: str, model: Model, settings: Mapping[str, Any], loader: Loader) -> None:
+        super().__init__(name, {}, settings)
+        self._model = model
+        self._loader = loader
+        loader.metrics.watch(name, model)
+
+    def versions(self) -> Mapping[int, Version]:
+        version = Version(self._model)
+        return {} if self._loader.closed else {version.number: version}
+
+    async def load(self) -> None:
+        if self._loader.closed:
+            raise ClosedError("The app is closed.")
+        await self._model.__aenter__()  # which does nothing but refuse a closed model
+
+
+class ServedFolder(Served):
+    """The versions in a folder that a `ModelConfig` asks for. `earlier` serves its name until it has loaded."""
+
+    def __init__(
+        self, name: str, config: ModelConfig, settings: Mapping[str, Any], loader: Loader, earlier: Served | None = None
+    ) -> None:
+        settings = {**settings, **config.settings}
+        super().__init__(name, config.labels, settings)
+        self.config = config
+        self._load_options = {key: value for key, value in settings.items() if key not in ("timeout", "max_pending")}
+        self._loader = loader
+        self._earlier = earlier
+        self._versions: dict[int, Version] = {}  # replaced, never changed, since other threads read it
+        self._broken: dict[Path, Snapshot] = {}
+        self._last_look: list[Snapshot] = []
+        self._is_loaded = self._dropped = False
+        # Never waited on, so that it belongs to no loop and blocks none.
+        self._updating = threading.Lock()
+
+    def versions(self) -> Mapping[int, Version]:
+        return self._versions if self._is_loaded else {}
+
+    async def load(self) -> None:
+        """Of several callers, one loads and the others wait."""
+        while not self._is_loaded:
+            if self._dropped:
+                raise ClosedError("It is served no longer.")
+            if self._updating.acquire(blocking=False):
+                try:
+                    await self._load_first_versions()
+                finally:
+                    self._updating.release()
+            else:
+                await anyio.sleep(_LOAD_POLL_SECONDS)
+
+    async def follow(self) -> None:
+        """A version loads once two looks in a row find its files the same, since a copy may be under way."""
+        if not self._is_loaded or not self._updating.acquire(blocking=False):
+            return
+        try:
+            before, wanted = self._last_look, await anyio.to_thread.run_sync(self.look)
+            self._last_look = wanted
+            for snapshot in wanted:
+                if snapshot in before and not self._is_tried(snapshot):
+                    try:
+                        await self._add(snapshot)
+                    except (ClosedError, OverloadedError):
+                        return  # which is no fault of the version's
+                    except Error as error:
+                        self._broken[snapshot.path] = snapshot
+                        self._report(snapshot, error)
+                    else:
+                        logger.info("%r now serves version %d.", self.name, snapshot.number)
+            # Old versions go only when all that replace them serve. An emptied folder changes nothing.
+            numbers = {snapshot.number for snapshot in wanted}
+            if numbers and numbers == {snapshot.number for snapshot in before} and numbers <= self._versions.keys():
+                for number in self._versions.keys() - numbers:
+                    logger.info("%r no longer serves version %d.", self.name, number)
+                    if labels := sorted(label for label, target in self._labels.items() if target == number):
+                        logger.warning(
+                            "The labels %s of %r now get 404: version %d is gone.", labels, self.name, number
+                        )
+                self._serve({number: self._versions[number] for number in numbers})
+        finally:
+            self._updating.release()
+
+    def drop(self) -> None:
+        """Let go of every version. Requests that hold one go on."""
+        self._is_loaded, self._dropped = False, True
+        self._serve({})
+
+    def look(self, passed_over: Container[Path] = ()) -> list[Snapshot]:
+        """The versions that should serve, highest first. A broken one yields its place. This blocks."""
+        wanted: list[Snapshot] = []
+        for number, path in list_versions(Path(self.config.path)).items():
+            if len(wanted) == self.config.latest:
+                break
+            if path not in passed_over and (self.config.versions is None or number in self.config.versions):
+                snapshot = take_snapshot(number, path)
+                if number in self._versions or snapshot != self._broken.get(path):
+                    wanted.append(snapshot)
+        return wanted
+
+    async def _load_first_versions(self) -> None:
+        failures: dict[Path, tuple[Snapshot, Error]] = {}
+        self._broken = {}
+        earlier, asked = self._earlier, self.config.versions
+        if isinstance(earlier, ServedFolder) and Path(earlier.config.path) == Path(self.config.path):
+            # What serves goes on, whatever has become of its files.
+            self._serve(
+                {each.number: each for each in earlier.versions().values() if not asked or each.number in asked}
+            )
+        while True:
+            wanted = await anyio.to_thread.run_sync(self.look, failures)
+            untried = [snapshot for snapshot in wanted if snapshot.number not in self._versions]
+            if not untried:
+                break
+            for snapshot in untried:
+                try:
+                    await self._add(snapshot)
+                except (ClosedError, OverloadedError):
+                    raise
+                except Error as error:
+                    self._broken[snapshot.path] = snapshot
+                    failures[snapshot.path] = snapshot, error
+        if not self._versions:
+            raise next(iter(failures.values()))[1] if failures else await self._why_nothing_is_found()
+        numbers = [snapshot.number for snapshot in wanted] or list(self._versions)[: self.config.latest]
+        self._serve({number: self._versions[number] for number in numbers})
+        self._is_loaded, self._earlier = True, None
+        for snapshot, failure in failures.values():
+            self._report(snapshot, failure)
+
+    async def _why_nothing_is_found(self) -> Error:
+        path, asked = self.config.path, self.config.versions
+        if found := await anyio.to_thread.run_sync(list_versions, Path(path)):
+            return NotFoundError(f"{path} holds the versions {sorted(found)}, and none of {sorted(asked or ())}.")
+        try:  # for the message, which knows the usual mistakes
+            model = await opener(self._load_options)(path, **self._load_options)
+        except Error as error:
+            return error
+        await model.aclose()  # it has come just now, and the next try will find it
+        return NotFoundError(f"There was no model at {path}.")
+
+    def _is_tried(self, snapshot: Snapshot) -> bool:
+        serving = self._versions.get(snapshot.number)
+        return snapshot == self._broken.get(snapshot.path) or (serving is not None and serving.snapshot == snapshot)
+
+    async def _add(self, snapshot: Snapshot) -> None:
+        version = await self._loader.load(self.name, snapshot, self._load_options)
+        try:
+            await version.require_fit_to_serve(next(iter((self._earlier or self).versions().values()), None))
+            if self._dropped:
+                raise ClosedError("It is served no longer.")
+            self._serve({**self._versions, snapshot.number: version})
+        finally:
+            version.holders -= 1
+
+    def _serve(self, versions: Mapping[int, Version]) -> None:
+        for version in versions.values():
+            version.holders += 1
+        before, self._versions = self._versions, dict(sorted(versions.items(), reverse=True))
+        for version in before.values():
+            version.holders -= 1
+
+    def _report(self, snapshot: Snapshot, error: Error) -> None:
+        self._loader.metrics.count_failed_reload(self.name)
+        serving = " and ".join(map(str, self._versions))
+        logger.warning("%r stays at version %s, as %s did not load. %s", self.name, serving, snapshot.path, error)

@@ -1,0 +1,1 @@
+"""TF Serving's gRPC API, on asyncio. Only this package needs the `grpc` extra."""

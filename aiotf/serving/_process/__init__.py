@@ -1,0 +1,1 @@
+"""The processes of `aiotf serve`: their ports, their signals and their workers."""

@@ -1,0 +1,1 @@
+"""What REST and gRPC have in common: limits, statuses, metadata, and the meaning of Classify and Regress."""

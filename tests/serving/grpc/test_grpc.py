@@ -1,0 +1,119 @@
+"""gRPC: TF Serving's own client in a process of its own, and what needs a view of the server's inside."""
+
+import asyncio
+import contextlib
+import importlib.util
+import shutil
+import subprocess
+import sys
+
+import grpc
+import pytest
+
+import aiotf
+from aiotf.serving import create_app
+from aiotf.serving._grpc.server import start_server
+from aiotf.serving._requests import limits as request_limits
+from tests.support import ROOT, child_environment, until
+from tests.support.serving import (
+    GRPC_PREDICT,
+    aiotf_serve,
+    direct_client,
+    factor_of,
+    grpc_request,
+    metric,
+    predict_request,
+)
+
+pytestmark = pytest.mark.anyio
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(
+    not importlib.util.find_spec("tensorflow_serving"), reason="needs `pip install --no-deps tensorflow-serving-api`"
+)
+def test_tf_servings_own_client(models, deployments, tmp_path):
+    shutil.copytree(models / "times_two", tmp_path / "scaler/1")
+    shutil.copytree(models / "times_three", tmp_path / "scaler/2")
+    (tmp_path / "models.config").write_text(f"""model_config_list {{
+        config {{ name: "scaler" base_path: "scaler" model_version_policy {{ all {{}} }}
+                  version_labels {{ key: "stable" value: 1 }} }}
+        config {{ name: "assorted" base_path: "{models / "assorted"}" }}
+        config {{ name: "odd" base_path: "{deployments / "oddities"}" }}
+    }}""")
+    flags = ["--grpc-port=0", "--no-warmup", "--timeout=999"]
+    flags += ["--max-body-bytes=6000000", "--max-buffered-bytes=6000000"]
+    with aiotf_serve("--model-config-file", tmp_path / "models.config", *flags) as (process, url):
+        address = next(line for line in process.stderr if "gRPC" in line).split()[-1]
+        assert address.startswith("127.0.0.1:")
+        command = [sys.executable, "-m", "pytest", "-q", "--noconftest", "-Wdefault", "-pno:cacheprovider"]
+        finished = subprocess.run(
+            [*command, "tests/serving/grpc/check_grpc_client.py"],
+            cwd=ROOT,
+            env=child_environment(REST_URL=url.partition("/v1/")[0], GRPC_ADDRESS=address, MALLOC_PERTURB_=None),
+            capture_output=True,
+            text=True,
+        )
+        assert finished.returncode == 0, finished.stdout + finished.stderr
+
+
+@contextlib.asynccontextmanager
+async def clients(app):
+    async with direct_client(app) as rest:
+        server, port = await start_server(app._catalog, app._limits, "127.0.0.1:0", False)
+        try:
+            async with grpc.aio.insecure_channel(f"127.0.0.1:{port}", [("grpc.enable_http_proxy", 0)]) as channel:
+                yield rest, channel
+        finally:
+            await server.stop(None)
+
+
+async def code_of(call):
+    with contextlib.suppress(grpc.RpcError):
+        await call
+    return (await call.code()).name
+
+
+async def test_rest_and_grpc_share_a_batch_and_max_pending(models):
+    app = create_app({"m": models / "times_two"}, batching=aiotf.Batching(2, max_delay=60), max_pending=2, warmup=None)
+    async with clients(app) as (rest, channel):
+        call = channel.unary_unary(GRPC_PREDICT)(grpc_request("m"))
+        assert await asyncio.gather(code_of(call), factor_of(rest, "m")) == ["OK", 2]
+        metrics = (await rest.get("/metrics")).text
+        assert (metric(metrics, "aiotf_batch_rows_count"), metric(metrics, "aiotf_batch_rows_sum")) == (1, 2)
+
+    app = create_app({"m": models / "times_two"}, batching=aiotf.Batching(2, max_delay=60), max_pending=1)
+    async with clients(app) as (rest, channel):
+        waiting = asyncio.create_task(factor_of(rest, "m"))
+        await until(lambda: app._catalog.find("m")._pending)
+        assert await code_of(channel.unary_unary(GRPC_PREDICT)(grpc_request("m"))) == "UNAVAILABLE"
+        waiting.cancel()
+        await asyncio.wait([waiting])
+
+
+@pytest.mark.parametrize("limit", [{"max_pending": 1}, {"max_body_bytes": 1000}], ids=str)
+async def test_outputs_count_until_they_are_encoded(models, limit):
+    count = {"dtype": "DT_INT32", "tensor_shape": {"dim": [{"size": 1}]}, "int_val": [100_000]}
+    spec = {"name": "m", "signature_name": "numbers"}
+    request = predict_request(spec, count=count)
+    async with clients(create_app({"m": models / "large_outputs"}, **limit)) as (_, channel):
+        predict = channel.unary_unary(GRPC_PREDICT)
+        assert await code_of(predict(request)) == "OK"
+        async with (lane := request_limits._lanes.get()[0]):
+            waiting = predict(request)
+            await until(lambda: lane.statistics().tasks_waiting)
+            assert await code_of(predict(request, timeout=60)) == "UNAVAILABLE"
+        assert [await code_of(waiting), await code_of(predict(request))] == ["OK", "OK"]
+
+
+async def test_the_servers_own_timeouts_hold_for_a_client_without_a_deadline(models):
+    app = create_app({"m": models / "times_two"}, timeout=1e-9, upload_timeout=0.05)
+    async with clients(app) as (_, channel):
+        assert await code_of(channel.unary_unary(GRPC_PREDICT)(grpc_request("m"))) == "DEADLINE_EXCEEDED"
+        silent = channel.stream_unary(GRPC_PREDICT)()
+        assert (await code_of(silent), "did not arrive" in await silent.details()) == ("DEADLINE_EXCEEDED", True)

@@ -1,0 +1,174 @@
+"""`aiotf serve` as a process: workers, logs and signals."""
+
+import contextlib
+import os
+import re
+import shutil
+import signal
+import socket
+from pathlib import Path
+
+import grpc
+import httpx
+import pytest
+
+import aiotf
+from tests.support import block_until, run_python
+from tests.support.serving import GRPC_PREDICT, aiotf_command, aiotf_serve, grpc_request, metric, predict_request
+
+needs_proc = pytest.mark.skipif(not os.path.exists("/proc/self/task"), reason="finds the workers in Linux's /proc")
+
+
+def workers_of(process):
+    found = []
+    for folder in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            if f"PPid:\t{process.pid}\n" in (folder / "status").read_text():
+                found += [int(folder.name)] if b"spawn_main" in (folder / "cmdline").read_bytes() else []
+    return sorted(found)
+
+
+def has_ended(pid):
+    try:
+        return "State:\tZ" in Path(f"/proc/{pid}/status").read_text()
+    except OSError:
+        return True
+
+
+def post(url):
+    return httpx.post(f"{url}:predict", json={"instances": [[1, 2]]}, trust_env=False, timeout=60).json()
+
+
+def metrics_of(url):
+    return httpx.get(httpx.URL(url).join("/metrics"), trust_env=False, timeout=60).text
+
+
+def is_listening(url):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", httpx.URL(url).port)) == 0
+
+
+def call_grpc(address, name):
+    options = [("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]
+    with grpc.insecure_channel(address, options) as channel, contextlib.suppress(grpc.RpcError):
+        return channel.unary_unary(GRPC_PREDICT)(grpc_request(name), 60)
+    return None
+
+
+@needs_proc
+@pytest.mark.slow
+def test_workers_share_ports_and_metrics_and_a_dead_one_is_replaced(models, tmp_path):
+    shutil.copytree(models / "times_two", tmp_path / "m/1")
+    (config := tmp_path / "models.config").write_text("model_config_list { config { name: 'm' base_path: 'm' } }")
+    with aiotf_serve("--model-config-file", config, "--workers=2", "--grpc-port=0") as (process, url):
+        address = next(process.stderr).split()[-1]
+
+        def count(method):
+            text = metrics_of(url)
+            assert metric(text, "aiotf_model_version") == 1
+            return metric(text, "aiotf_request_seconds_count", method=method)
+
+        for _ in range(16):  # each on a new connection, which may go to either worker
+            assert post(url) == {"predictions": [[2, 4]]}
+            assert call_grpc(address, "m")
+        block_until(lambda: (count("predict"), count("grpc_predict")) == (16, 16))
+        for ports in ("--port=0", f"--grpc-port={address.split(':')[1]}"), (f"--port={httpx.URL(url).port}",):
+            assert "already in use" in aiotf_command("serve", "m", "--workers=2", *ports, exit_code=1)[1]
+
+        config.write_text("spoilt")
+        for pid in workers_of(process):
+            os.kill(pid, signal.SIGKILL)
+            assert any(f"Worker {pid} ended with status -9" in line for line in process.stderr)
+        block_until(lambda: is_listening(url))
+        assert post(url) == {"predictions": [[2, 4]]}, "a replacement serves the last good config"
+        block_until(lambda: count("predict") == 17)
+
+        workers = workers_of(process)
+        process.send_signal(signal.SIGTERM)
+        assert (process.wait(60), [has_ended(pid) for pid in workers]) == (0, [True, True])
+        assert "Traceback" not in process.stderr.read()
+
+
+@needs_proc
+@pytest.mark.slow
+def test_workers_end_when_their_supervisor_is_killed(models):
+    with aiotf_serve(models / "times_two", "--workers=2") as (process, _):
+        workers = workers_of(process)
+    assert len(workers) == 2
+    block_until(lambda: all(map(has_ended, workers)))
+
+
+@pytest.mark.slow
+def test_workers_that_cannot_start_give_one_line(tmp_path):
+    errors = aiotf_command("serve", tmp_path, "--port=0", "--workers=2", exit_code=1)[1]
+    assert (errors.count("\n"), "no model at" in errors) == (1, True)
+
+
+def test_the_access_log_has_one_line_for_each_request_and_ctrl_c_drains(models):
+    flags = "--name=m", "--grpc-port=0", "--access-log", "--log-level=error"
+    with aiotf_serve(models / "times_two", *flags) as (process, url):
+        address = next(process.stderr).split()[-1]
+        post(url)
+        post(f"{url}%0D%0Aforged%1B%E2%80%A8")
+        call_grpc(address, "m")
+        call_grpc(address, "m\r\nforged\x1b\u2028")
+        process.send_signal(signal.SIGINT)
+        assert process.wait(60) == 0
+        lines = process.stderr.read().replace("%3A", ":").splitlines()  # which only some versions of uvicorn quote
+        assert [re.sub(r".*? - ", "", line) for line in lines] == [
+            '"POST /v1/models/m:predict HTTP/1.1" 200',
+            '"POST /v1/models/m%0D%0Aforged%1B%E2%80%A8:predict HTTP/1.1" 404',
+            "\"Predict 'm' gRPC\" OK",
+            r""""Predict 'm\r\nforged\x1b\u2028' gRPC" NOT_FOUND""",
+        ]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("workers", [1, 2])
+@pytest.mark.parametrize("is_forced", [False, True], ids=["drained", "forced"])
+def test_ctrl_c_lets_a_grpc_call_have_its_time_unless_it_is_repeated(models, workers, is_forced):
+    steps = {"dtype": "DT_INT64", "tensor_shape": {"dim": [{"size": 1}]}, "int64_val": [2**62]}
+    spec = {"name": "assorted", "signature_name": "spin"}
+    request = predict_request(spec, steps=steps)
+    flags = "--grpc-port=0", "--no-warmup", f"--workers={workers}", f"--timeout={999 if is_forced else 3}"
+    with (
+        aiotf_serve(models / "assorted", *flags) as (process, url),
+        grpc.insecure_channel(next(process.stderr).split()[-1], [("grpc.enable_http_proxy", 0)]) as channel,
+    ):
+        call = channel.unary_unary(GRPC_PREDICT).future(request)
+        block_until(lambda: call.done() or metric(metrics_of(url), "aiotf_running_calls") == 1)
+        process.send_signal(signal.SIGINT)
+        block_until(lambda: not is_listening(url))
+        if is_forced:
+            process.send_signal(signal.SIGINT)
+        assert (process.wait(60), call.code().name) == ((130, "UNAVAILABLE") if is_forced else (0, "DEADLINE_EXCEEDED"))
+
+
+@pytest.mark.slow
+def test_a_frozen_graph_is_named_after_its_file(tmp_path):
+    graph = aiotf.Graph()
+    graph.op("Neg", graph.placeholder("float32", (None, 2), name="x"), name="y")
+    (tmp_path / "negate.pb").write_bytes(graph.to_graph_def())
+    with aiotf_serve(tmp_path / "negate.pb", "--inputs=x=x:0", "--outputs=y=y:0") as (_, url):
+        assert (url.rpartition("/")[2], post(url)) == ("negate", {"predictions": [[-1, -2]]})
+
+
+@pytest.mark.slow
+def test_mistakes_in_the_flags_get_one_line(models):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        for arguments, cause in [
+            ((), "Give a MODEL"),
+            (("m", "--model-config-file=c"), "neither MODEL nor --name"),
+            (("--model-config-file=absent",), "Cannot read"),
+            (("m", "--max-buffered-bytes=9"), "at least max_body_bytes"),
+            (("m", "--grpc-port", taken.getsockname()[1]), "Change --host or --grpc-port"),
+        ]:
+            errors = aiotf_command("serve", "--port=0", *arguments, exit_code=1)[1]
+            assert (errors.count("\n"), cause in errors) == (1, True), errors
+
+
+def test_only_grpc_needs_its_extra_and_neither_imports_tensorflow():
+    modules = "aiotf.serving._grpc.server, aiotf.serving._process.workers"
+    run_python(f"import sys, {modules}; assert 'tensorflow' not in sys.modules")
+    source = "import sys; sys.modules['grpc'] = None; import aiotf.serving._process.workers, aiotf.__main__"
+    assert "`grpc` extra" in run_python(source, "serve", "m", "--grpc-port=0", exit_code=1).stderr

@@ -72,10 +72,22 @@ class _Operations(Closeable):
         timeout: float | None = None,
         **attrs: Any,
     ) -> Any:
-        """Run a registered op, with its inputs in OpDef order and its attributes as keywords.
+        """Run a registered op, as in `await context.execute("MatMul", x, w, transpose_b=True)`.
 
-        One output comes back bare, several as a tuple, and none as None. In async mode, this returns once the
-        op is queued.
+        op_type: the op's name, as in `tf.raw_ops`.
+        inputs: in OpDef order: tensors, variables, arrays or Python values. A list input takes a list.
+        device: where to run it, such as "CPU:0". By default TensorFlow chooses.
+        timeout: seconds from the call, after which it is cancelled and raises `DeadlineExceededError`.
+        attrs: the op's attributes. Those that follow from the inputs, such as `T`, may be left out.
+
+        One output comes back bare, several as a tuple, and none as None. In async mode this returns once the op is
+        queued, and a failure of the op is raised by a later call.
+
+        Raises `NotFoundError` for an unknown op, `InvalidArgumentError` for inputs or attributes that do not fit,
+        and `ClosedError` once the context is closing.
+
+        A cancelled caller resumes at once. An op that has neither started nor been queued never runs. A loop or a
+        blocked op is stopped, and any other op runs to its end unheard.
         """
         if not isinstance(op_type, str):
             hint = " Run a function with call()." if isinstance(op_type, Function) else ""
@@ -167,6 +179,7 @@ class EagerContext(_Operations):
 
     @property
     def async_mode(self) -> bool:
+        """Whether ops are queued, so that `execute` returns before its op has run."""
         return self._route.queue is not None
 
     def stream(self) -> "Stream":
@@ -174,6 +187,7 @@ class EagerContext(_Operations):
         return Stream(self)
 
     async def list_devices(self, *, timeout: float | None = None) -> list[Device]:
+        """The devices that `device=` can name."""
         runtime = self._runtime
         await wait(Job(runtime.pool, self._lifetime, lambda job: runtime.open()), timeout)
         return list(runtime.devices)

@@ -163,9 +163,14 @@ class Executor(Closeable):
         self._lifetime = lifetime
 
     async def run(self, function: Callable[..., _T], /, *args: Any, timeout: float | None = None) -> _T:
-        """Call `function(*args)` on a worker, in a copy of the caller's context.
+        """Call `function(*args)` on a worker, in a copy of the caller's context, and return its result.
 
+        timeout: seconds from the call, after which it is cancelled and raises `DeadlineExceededError`.
+
+        Raises what the function raises, `OverloadedError` if the queue is full, and `ClosedError` after `aclose`.
         A cancelled caller resumes at once. The function is then never called, or runs to its end unheard.
+
+            pixels = await executor.run(decode_image, upload, timeout=1)
         """
         job = Job(self._pool, NO_OWNER, _call_in_context, contextvars.copy_context(), function, args)
         result: _T = await wait(job, timeout)

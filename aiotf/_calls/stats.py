@@ -12,7 +12,11 @@ _RECENT = 1024
 
 @dataclass(frozen=True)
 class Timing:
-    """In seconds. `count` and `total` cover the model's life, the percentiles its last 1,024 samples."""
+    """Durations in seconds.
+
+    count, total: how many there were in the model's life, and their sum.
+    p50, p99: the median and the 99th percentile of the last 1,024.
+    """
 
     count: int
     total: float
@@ -22,7 +26,14 @@ class Timing:
 
 @dataclass(frozen=True)
 class Stats:
-    """Calls by outcome, calls now in progress, time from call to run and per run, and runs by number of rows."""
+    """What a model has done since it was loaded, across reloads. Get one from `Model.stats`.
+
+    succeeded, failed, cancelled, timed_out, overloaded: the calls that have ended, each counted under one outcome.
+    queued, running: the calls that now wait for a worker or a batch, and those that now run.
+    wait_time: from each call to the start of its run.
+    run_time: of each run. A batch is one run.
+    batch_sizes: for each number of rows, how many batches had that many.
+    """
 
     succeeded: int
     failed: int

@@ -2,7 +2,8 @@
 
 Any thread may call it. Three rules hold here, and in every layer that builds on it:
 
-- All state that threads share is read and written under `lock.LOCK`.
+- The state of jobs, lines, pools and lifetimes is read and written under `lock.LOCK`. What is slow to change, such as
+  a graph or the loading of the library, has a lock of its own.
 - Only a `Job`'s own methods write its state, and only a `Lifetime`'s own methods write that of the lifetime.
 - A finalizer only calls `reaper.defer`. The garbage collector may run it in the middle of anything.
 """

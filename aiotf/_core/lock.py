@@ -1,4 +1,4 @@
-"""The one lock, and what keeps its state whole when Ctrl-C lands in the middle of a change."""
+"""The lock of jobs and lifetimes, and what keeps their state whole when Ctrl-C lands in the middle of a change."""
 
 import _thread
 import functools

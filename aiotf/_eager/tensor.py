@@ -52,6 +52,7 @@ class Tensor:
 
     @property
     def dtype(self) -> DType:
+        """The element type, which is known even while the tensor is pending."""
         return self._dtype
 
     @property

@@ -28,14 +28,17 @@ class Variable:
 
     @property
     def dtype(self) -> DType:
+        """The element type of the value."""
         return self._dtype
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The shape of the value, which no assignment can change."""
         return self._shape
 
     @property
     def device(self) -> str:
+        """The full name of the device that holds the value."""
         return self._handle.device
 
     @property
@@ -49,12 +52,15 @@ class Variable:
         return value
 
     async def assign(self, value: Any, *, timeout: float | None = None) -> None:
+        """Replace the value with `value`, which must have the variable's shape."""
         await self._run("AssignVariableOp", (self, value), {}, None, timeout)
 
     async def assign_add(self, value: Any, *, timeout: float | None = None) -> None:
+        """Add `value`, which must have the variable's shape."""
         await self._run("AssignAddVariableOp", (self, value), {}, None, timeout)
 
     async def assign_sub(self, value: Any, *, timeout: float | None = None) -> None:
+        """Subtract `value`, which must have the variable's shape."""
         await self._run("AssignSubVariableOp", (self, value), {}, None, timeout)
 
     def __repr__(self) -> str:

@@ -56,9 +56,17 @@ class Graph:
         control_inputs: Any = (),
         **attrs: Any,
     ) -> Any:
-        """Add any registered op, or a call of a function: inputs in OpDef order, attributes by keyword.
+        """Add any registered op, or a call of a function, as in `graph.op("MatMul", x, w, transpose_b=True)`.
+
+        op_type: the op's name, as in `tf.raw_ops`, or a `Function`.
+        inputs: in OpDef order. Arrays and Python values become constants, and a list input takes a list.
+        name: the operation's name, within the current `name_scope`. By default it is made from `op_type`.
+        device: where it should run, such as "CPU:0".
+        control_inputs: operations that must finish first.
+        attrs: the op's attributes. Those that follow from the inputs, such as `T`, may be left out.
 
         One output comes back bare and several as a tuple. With none, the result is the `Operation`.
+        Raises `NotFoundError` for an unknown op, and `InvalidArgumentError` for inputs or attributes that do not fit.
         """
         return builder.results_of(
             *builder.add_operation(self._store, op_type, inputs, attrs, name, device, control_inputs)

@@ -45,10 +45,12 @@ class Operation:
 
     @property
     def name(self) -> str:
+        """The name, with its scopes, as in "layer/add". It is unique in the graph."""
         return self._name
 
     @property
     def type(self) -> str:
+        """The registered op, such as "MatMul", or the name of the function that it calls."""
         return str(with_gil.TF_OperationOpType(self._pointer).decode())
 
     @property
@@ -58,16 +60,19 @@ class Operation:
 
     @property
     def inputs(self) -> tuple["Output", ...]:
+        """The tensors that it takes, in OpDef order, with lists flattened."""
         found = (Port * with_gil.TF_OperationNumInputs(self._pointer))()
         with_gil.TF_OperationAllInputs(self._pointer, found, len(found))
         return tuple(Output(Operation(self._store, port.operation), port.index) for port in found if port.operation)
 
     @property
     def outputs(self) -> tuple["Output", ...]:
+        """The tensors that it makes, in OpDef order, with lists flattened."""
         return tuple(Output(self, index) for index in range(with_gil.TF_OperationNumOutputs(self._pointer)))
 
     @property
     def control_inputs(self) -> tuple["Operation", ...]:
+        """The operations that must finish before this one starts, though it takes no tensor from them."""
         pointers = (ctypes.c_void_p * with_gil.TF_OperationNumControlInputs(self._pointer))()
         with_gil.TF_OperationGetControlInputs(self._pointer, pointers, len(pointers))
         return tuple(Operation(self._store, pointer) for pointer in pointers)
@@ -150,18 +155,22 @@ class Output:
 
     @property
     def op(self) -> Operation:
+        """The operation that makes this tensor."""
         return self._op
 
     @property
     def index(self) -> int:
+        """The position of this tensor among its operation's outputs."""
         return self._index
 
     @property
     def name(self) -> str:
+        """The operation's name and the index, as in "add:0". A session takes it in place of the tensor."""
         return f"{self._op._name}:{self._index}"
 
     @property
     def dtype(self) -> DType:
+        """The element type. Raises `UnimplementedError` for one that aiotf lacks, such as an 8-bit float."""
         if self._dtype is None:
             self._dtype = from_native(with_gil.TF_OperationOutputType(self._port), repr(self.name))
         return self._dtype

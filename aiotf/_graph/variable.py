@@ -23,10 +23,12 @@ class Variable(Output):
 
     @property
     def handle(self) -> Output:
+        """The resource tensor, for an op that works on the variable's storage."""
         return self._resource
 
     @property
     def initializer(self) -> Operation:
+        """The operation that gives the variable its initial value. Run it once in each session."""
         return self._initializer
 
     def read(self, *, control_inputs: Any = (), name: str | None = None) -> Output:
@@ -37,13 +39,16 @@ class Variable(Output):
         return value
 
     def assign(self, value: Any, *, name: str | None = None) -> Operation:
+        """An operation that replaces the value with `value`, which must have the variable's shape."""
         # Unlike the other updates, it does not wait for the variable's read, which fails until there is a value.
         return self._update("AssignVariableOp", value, name=name, validate_shape=True)
 
     def assign_add(self, value: Any, *, name: str | None = None) -> Operation:
+        """An operation that adds `value` to the variable, after the run has read the old value."""
         return self._update("AssignAddVariableOp", value, name=name, control_inputs=self._first_read())
 
     def assign_sub(self, value: Any, *, name: str | None = None) -> Operation:
+        """An operation that subtracts `value` from the variable, after the run has read the old value."""
         return self._update("AssignSubVariableOp", value, name=name, control_inputs=self._first_read())
 
     def _first_read(self) -> list[Operation]:

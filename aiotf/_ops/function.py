@@ -29,6 +29,7 @@ class Function:
 
     @property
     def name(self) -> str:
+        """The name under which graphs and eager contexts register it."""
         return self._spec.name
 
     def _parsed(self) -> Any:

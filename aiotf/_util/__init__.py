@@ -1,1 +1,1 @@
-"""Small helpers that know nothing of threads or of TensorFlow. Any thread may call them."""
+"""Small helpers that import nothing else of aiotf but its errors. Any thread may call them."""

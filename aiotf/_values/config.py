@@ -24,7 +24,13 @@ _POOL_SIZES = {
 class Config:
     """The usual fields of TensorFlow's ConfigProto. For any other, pass a ConfigProto itself as `config=`.
 
-    A thread count of 0 is one for each CPU that the process may use. The intra-op pool is sized once a process.
+    intra_op_threads: the threads that share the work of one op. This pool is sized once a process.
+    inter_op_threads: the threads that run independent ops side by side.
+    device_count: the most devices of each type to use. `{"GPU": 0}` keeps a session on the CPU.
+    soft_placement: run an op on another device if the one that it names is missing, or has no kernel for it.
+    gpu_memory_growth: take GPU memory as it is needed, and not all at the start.
+
+    A thread count of 0 is one for each CPU that the process may use.
     """
 
     intra_op_threads: int = 0
@@ -43,6 +49,7 @@ class Config:
             require_count(f"device_count[{kind!r}]", count, 1 if kind.upper() == "CPU" else 0)
 
     def SerializeToString(self) -> bytes:
+        """These settings as a serialized ConfigProto."""
         proto = protos.ConfigProto(
             intra_op_parallelism_threads=self.intra_op_threads,
             inter_op_parallelism_threads=self.inter_op_threads,

@@ -7,6 +7,13 @@ from aiotf.native import Handle, call, with_gil
 
 @dataclass(frozen=True)
 class Device:
+    """Something that TensorFlow can run ops on.
+
+    name: the full name, such as "/job:localhost/replica:0/task:0/device:CPU:0".
+    type: such as "CPU" or "GPU".
+    memory_bytes: TensorFlow's limit for the device. For a CPU it is nominal, and nothing enforces it.
+    """
+
     name: str
     type: str
     memory_bytes: int

@@ -1,3 +1,4 @@
+import dataclasses
 import importlib
 import inspect
 import pickle
@@ -32,3 +33,27 @@ def test_the_classes_that_public_calls_return_are_exported():
     returned = set(re.findall(r"\w+", " ".join(map(str, annotations)))) & set(re.findall(r"(?m)^class (\w+)", sources))
     assert "Timing" in returned
     assert returned <= {item.name for item in exported}
+
+
+def test_every_public_name_and_member_has_a_docstring():
+    """A field is described by its class's docstring, which must then name it."""
+    missing = []
+    for module in map(importlib.import_module, MODULES):
+        for name in module.__all__:
+            value = getattr(module, name)
+            # Without a docstring, a dataclass makes one of its signature.
+            if not value.__doc__ or value.__doc__.startswith(f"{name}("):
+                missing.append(name)
+            elif inspect.isclass(value):
+                missing += [f"{name}.{member}" for member in undescribed_members(value)]
+    assert not missing, " ".join(missing)
+
+
+def undescribed_members(cls):
+    if dataclasses.is_dataclass(cls):
+        fields = [field.name for field in dataclasses.fields(cls) if not field.name.startswith("_")]
+        yield from (name for name in fields if not re.search(rf"\b{name}\b", cls.__doc__))
+    for base in (base for base in cls.__mro__ if base.__module__.startswith("aiotf")):
+        for name, member in vars(base).items():
+            if not name.startswith("_") and (inspect.isroutine(member) or isinstance(member, property)):
+                yield from [name] * (not inspect.getdoc(getattr(cls, name)))

@@ -1,10 +1,13 @@
 PYTHON ?= python3
 VENV ?= .venv
 EXPORT_VENV ?= build/export-venv
+# The oldest Python and TensorFlow that pyproject.toml allows. There is no TensorFlow 2.16.0.
+OLDEST_PYTHON ?= PYENV_VERSION=3.10 python3.10
+OLDEST_TENSORFLOW := 2.16.1
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test test-all test-ray test-pretrained lint bench soak
+.PHONY: demo test test-all test-oldest test-ray test-pretrained lint bench soak
 
 demo: $(VENV)/.extra-cpu
 	$(BIN)/python examples/classify_digits.py
@@ -14,6 +17,9 @@ test: $(VENV)/.serving-client
 
 test-all: $(VENV)/.serving-client
 	$(PYTEST) $(ARGS)
+
+test-oldest:
+	$(MAKE) test VENV=build/oldest-venv PYTHON="$(OLDEST_PYTHON)" PINS="tensorflow-cpu==$(OLDEST_TENSORFLOW)"
 
 # Ray's servers are kept in a network namespace that has only loopback.
 test-ray: $(VENV)/.extra-test $(VENV)/.extra-ray
@@ -54,5 +60,5 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.extra-%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[cpu,$*]"
+	$(BIN)/python -m pip install --quiet --editable ".[cpu,$*]" $(PINS)
 	touch $@

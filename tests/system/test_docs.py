@@ -30,6 +30,11 @@ def test_the_code_runs(page, tmp_path):
     run_python(RUN_BLOCKS, tmp_path, *CODE_BLOCK.findall(page.read_text("utf-8")))
 
 
+def test_the_first_example_is_a_whole_script():
+    script = CODE_BLOCK.search(PAGES[0].read_text("utf-8"))[1]
+    assert re.fullmatch(r"\[\d\]\s+", run_python(f"import os; os.chdir({str(ROOT)!r})\n{script}").stdout)
+
+
 def test_every_link_leads_somewhere_and_the_readme_lists_every_page():
     for page in PAGES:
         for target in re.findall(r"\]\((?!https?:|#)([^)#\s]+)", CODE_BLOCK.sub("", page.read_text("utf-8"))):

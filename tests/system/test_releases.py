@@ -1,10 +1,14 @@
-"""What worked in the first release still does: its names and arguments, flags, routes and pickles."""
+"""What worked in a release still does: its names and arguments, flags, routes and pickles."""
 
+import functools
+import io
+import json
 import os
 import pickle
 import shutil
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import griffe
@@ -13,11 +17,12 @@ import pytest
 
 import aiotf
 from aiotf._cli.arguments import parse_arguments
-from tests.support import ROOT
+from tests.support import ROOT, run_python
 from tests.support.serving import aiotf_command, aiotf_serve, exported_models
 
-COMMIT = "0624330"
-# Public calls returned these, but no module exported them.
+FIRST_RELEASE = "0624330"
+RELEASES = (FIRST_RELEASE, "5dd4a7e")
+# In the first release, public calls returned these, but no module exported them.
 UNEXPORTED = {
     "_callable.SessionCallable": "SessionCallable",
     "_graph_variable.Variable": "Variable",
@@ -29,17 +34,16 @@ CONSTRUCTORS = tuple(
 )
 
 
-@pytest.fixture(scope="module")
-def old_tree(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("first_release")
-    archive = subprocess.run(["git", "archive", COMMIT, "aiotf"], cwd=ROOT, capture_output=True)
+def unpack(commit, folder):
+    archive = subprocess.run(["git", "archive", "--format=zip", commit, "aiotf"], cwd=ROOT, capture_output=True)
     if archive.returncode and not os.environ.get("CI"):
-        pytest.skip(f"this copy's history lacks {COMMIT}")
+        pytest.skip(f"this copy's history lacks {commit}")
     assert archive.returncode == 0, archive.stderr
-    subprocess.run(["tar", "-x"], cwd=folder, input=archive.stdout, check=True)
+    zipfile.ZipFile(io.BytesIO(archive.stdout)).extractall(folder)
     return folder
 
 
+@functools.cache
 def load_api(tree):
     return griffe.load("aiotf", search_paths=[tree], try_relative_path=False, allow_inspection=False)
 
@@ -48,7 +52,8 @@ def breakages(old_tree):
     old, new = load_api(old_tree), load_api(ROOT)
     found = list(griffe.find_breaking_changes(old, new))
     for old_path, new_path in UNEXPORTED.items():
-        found += griffe.find_breaking_changes(old[old_path], new[new_path])
+        if old_path.partition(".")[0] in old.members:
+            found += griffe.find_breaking_changes(old[old_path], new[new_path])
     return [f"{item.obj.path}: {item.kind.value}: {item.old_value}" for item in found if affects_users(item)]
 
 
@@ -63,14 +68,16 @@ def affects_users(breakage):
     return not path.endswith(CONSTRUCTORS)
 
 
-def test_every_public_name_and_argument_is_kept(old_tree):
-    found = breakages(old_tree)
+@pytest.mark.parametrize("commit", RELEASES)
+def test_every_public_name_and_argument_is_kept(commit, tmp_path):
+    found = breakages(unpack(commit, tmp_path))
     assert not found, "\n".join(found)
 
 
-def test_that_check_sees_a_break_in_what_has_moved(old_tree, tmp_path):
+@pytest.mark.slow
+def test_that_check_sees_a_break_in_what_has_moved(tmp_path):
     """The old release is given things that today's lacks."""
-    shutil.copytree(old_tree, tmp_path, dirs_exist_ok=True)
+    unpack(FIRST_RELEASE, tmp_path)
     edits = {
         "Model.load: Parameter was removed": ("_model.py", "warmup: Any = None,", "warmup: Any = None, gone: int = 0,"),
         "Batching.__init__: Parameter default": ("_batching.py", "max_size: int = 64", "max_size: int = 63"),
@@ -85,7 +92,37 @@ def test_that_check_sees_a_break_in_what_has_moved(old_tree, tmp_path):
     assert [expected for expected in edits if expected not in found] == [], found
 
 
-def test_its_pickles_load():
+# What the command's parser takes, as JSON: each subcommand's flags, with its choices.
+LIST_FLAGS = """
+    import argparse, json, sys
+    sys.path.insert(0, sys.argv[1])
+    from aiotf._cli import main
+
+    def describe(parser, *args, **keywords):
+        commands = next(action.choices for action in parser._actions if isinstance(action.choices, dict))
+        flags = {
+            f"{name} {flag}": sorted(action.choices or ())
+            for name, command in commands.items()
+            for action in command._actions
+            for flag in action.option_strings
+        }
+        print(json.dumps(flags))
+        sys.exit()
+
+    argparse.ArgumentParser.parse_known_args = describe
+    main()
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("commit", RELEASES)
+def test_every_flag_and_choice_is_kept(commit, tmp_path):
+    old, new = (json.loads(run_python(LIST_FLAGS, tree).stdout) for tree in (unpack(commit, tmp_path), ROOT))
+    assert "serve --port" in old and "show --help" in old
+    assert [flag for flag in old if flag not in new or (new[flag] and not set(old[flag]) <= set(new[flag]))] == []
+
+
+def test_the_first_releases_pickles_load():
     function, *values = pickle.loads((Path(__file__).parent / "samples" / "first_release.pickle").read_bytes())
     assert repr(function) == "<aiotf.Function square(x: float32) -> (float32)>"
     timing = aiotf.Timing(2, 0.5, 0.2, 0.3)

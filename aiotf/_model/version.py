@@ -127,9 +127,11 @@ class Version:
             raise copy.copy(problem)
         if not self._names:
             raise InvalidArgumentError(f"The model has no signature, so nothing in it can be called. {_EXPORT_ONE}")
-        cause = "no default signature, so pass signature=." if name is None else f"no signature {listing([name])}."
-        hint = "" if name is None else suggestion(name, self._names)
-        raise InvalidArgumentError(f"The model has {cause}{hint} Its signatures are {listing(self._names)}.")
+        if name is None:
+            cause = "no default signature, so name one in signature=, --signature or a request's signature_name."
+        else:
+            cause = f"no signature {listing([name])}.{suggestion(name, self._names)}"
+        raise InvalidArgumentError(f"The model has {cause} Its signatures are {listing(self._names)}.")
 
     @property
     def runnable(self) -> list[str]:

@@ -18,9 +18,10 @@ import numpy as np
 from aiotf._calls.batch_layout import Key, Layout
 from aiotf._calls.batching import Batching
 from aiotf._calls.call import Endpoint
-from aiotf._calls.value_flow import Findings, follow_values
 from aiotf._core.job import Job
 from aiotf._core.lock import LOCK
+from aiotf._program.kinds import is_random
+from aiotf._program.value_flow import ValueFlow
 from aiotf._util.messages import shape_text
 from aiotf._values.dtypes import Array
 from aiotf.errors import Error, InvalidArgumentError
@@ -58,14 +59,14 @@ class Independence:
         self._batch_numbers = itertools.count(1)
 
     @functools.cached_property
-    def _findings(self) -> Findings:
+    def _findings(self) -> ValueFlow:
         plan = self._endpoint.plan
-        return follow_values(plan.runtime.graph, *plan.elements())
+        return ValueFlow(plan.program(), plan.feed_names)
 
     @property
     def writer(self) -> str:
         """The op that writes state, if there is one. Such a run is never split or repeated."""
-        return self._findings.writer
+        return self._endpoint.plan.traits().writer
 
     def require_no_doubt(self) -> None:
         if self._refused:
@@ -76,9 +77,9 @@ class Independence:
             if shape is not None and shape[:1] != (None,):
                 self._refuse(f"{label} has shape {shape_text(shape)}, and so not a row for each row of input.")
         if not self._assumed and self.writer:
-            self._refuse(f"{self.writer} writes state.", may_be_assumed=True)
-        if not self._assumed and self._findings.shaper:
-            self._refuse(f"{self._findings.shaper} makes a shape depend on the inputs' values.", may_be_assumed=True)
+            self._refuse(f"The {self.writer} writes state.", may_be_assumed=True)
+        if not self._assumed and (shaper := self._findings.shaper):
+            self._refuse(f"The {shaper} makes a shape depend on the inputs' values.", may_be_assumed=True)
         self._doubt_cleared = True
 
     def check(
@@ -182,7 +183,7 @@ class Independence:
             if min(_distance(a, b) for a in singly for b in together) > 2 * spread + margin:
                 cause = "the padding or on the other rows" if is_padded else "the other rows"
                 self._refuse(f"{label} depends on {cause} of a batch.")
-            if spread > margin and self._findings.is_random:
+            if spread > margin and any(map(is_random, self._endpoint.plan.traits().op_types)):
                 self._random_outputs.add(position)
 
     def _margin(self, output: Array) -> float:

@@ -9,14 +9,14 @@ from typing import Any
 
 from aiotf._eager.cancel import Canceller
 from aiotf._eager.context import SMALL, VIEW, NativeContext
-from aiotf._eager.functions import functions_in
 from aiotf._eager.rules import check_operands
 from aiotf._eager.tensor import Tensor
 from aiotf._ops.binder import Binding, OpSpec
 from aiotf._ops.function import Function
 from aiotf._ops.preconditions import has_unsafe_kernel
 from aiotf._ops.variables import ANONYMOUS_NAME
-from aiotf._program.traits import Traits
+from aiotf._program import kinds
+from aiotf._program.calls import functions_in
 from aiotf._values import protos
 from aiotf._values.dtypes import DType
 from aiotf.native import check, thread_status, with_gil, without_gil
@@ -56,18 +56,18 @@ class OpPlan:
         if spec.name == "VarHandleOp":
             self._holds = DType(protos.AttrValue.FromString(binding.attrs["dtype"]).type)
 
-        traits = Traits({spec.name})
+        op_types = {spec.name}
         names: dict[Function, str] = {}
         for function in (target, *binding.functions) if isinstance(target, Function) else binding.functions:
             names[function], inner = runtime.functions.register(runtime.pointer, function)
-            traits.op_types |= inner.op_types
+            op_types |= inner
         self._name = names.get(target, spec.name).encode()
-        self.blocks = traits.blocks
+        self.blocks = any(map(kinds.blocks, op_types))
         self.can_stop = spec.is_stateful or self.blocks or bool(names)
-        self._waits_for_peer = Traits({name for name in traits.op_types if not _SELF_DRIVEN.fullmatch(name)}).blocks
+        self._waits_for_peer = any(kinds.blocks(op) and not _SELF_DRIVEN.fullmatch(op) for op in op_types)
         self._cancellations = runtime.cancellations
         self._computes = bool(names)
-        self._slices_inside = bool(names) and not _SLICING.isdisjoint(traits.op_types)
+        self._slices_inside = bool(names) and not _SLICING.isdisjoint(op_types)
         self._shares_inputs = spec.name in _SLICING or spec.name in _FORWARDING
         self._is_bounded = not names and runtime.sole_placement is not None and bool(_BOUNDED.fullmatch(spec.name))
         # On tiny inputs it takes microseconds, less than handing the GIL over would. A first run makes the kernel.

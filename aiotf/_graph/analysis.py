@@ -1,13 +1,30 @@
-"""What a run will execute, found by walking back from its fetches and into the functions they call."""
+"""Reads the part of a live graph that a run executes, for `_program` to answer questions about."""
 
-from collections.abc import Collection, Iterable
+import math
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any, NamedTuple
 
-from aiotf._graph.graph import Graph
 from aiotf._graph.operation import Operation, Output
 from aiotf._ops.registry import registered_ops
-from aiotf._program.traits import Traits
+from aiotf._program.calls import functions_called_by
+from aiotf._program.program import Program, new_node
 from aiotf._util.toposort import needs_first
 from aiotf._values import protos
+
+# A constant with more elements is taken for weights. Axes, permutations and paddings have fewer.
+_LARGEST_CONSTANT_READ = 64
+
+
+class RunElements(NamedTuple):
+    """What one run is given, and what it is asked for."""
+
+    feeds: Sequence[Output]
+    fetches: Sequence[Output]
+    targets: Sequence[Operation] = ()
+
+    @property
+    def roots(self) -> list[Operation]:
+        return [*(fetch.op for fetch in self.fetches if fetch not in self.feeds), *self.targets]
 
 
 def ancestors(roots: Iterable[Operation], fed: Collection[Output] = ()) -> list[Operation]:
@@ -15,23 +32,16 @@ def ancestors(roots: Iterable[Operation], fed: Collection[Output] = ()) -> list[
     return needs_first(roots, lambda op: [*(x.op for x in op.inputs if x not in fed), *op.control_inputs])
 
 
-def traits_of(graph: Graph, roots: Iterable[Operation], fed: Collection[Output] = ()) -> Traits:
-    traits = Traits()
-    for operation in ancestors(roots, fed):
-        if calls_functions(operation):
-            traits.add_node(protos.NodeDef.FromString(operation.to_node_def()))
-        else:
-            traits.op_types.add(operation.type)
-    definitions = graph._store.definitions()
-    visited: set[str] = set()
-    # A function is called through an attribute, or as an op of its own name.
-    while pending := ((traits.calls | traits.op_types) & definitions.keys()) - visited:
-        visited |= pending
-        for name in pending:
-            for node in protos.FunctionDef.FromString(definitions[name]).node_def:
-                traits.add_node(node)
-    traits.calls |= visited
-    return traits
+def read_program(roots: Iterable[Operation], fed: Collection[Output] = (), *, weights: bool = False) -> Program:
+    """The `ancestors`, in their order, and the functions that they call.
+
+    Without `weights`, a large constant outside the functions has its shape in `_output_shapes`, and no value.
+    """
+    operations = ancestors(roots, set(fed))
+    nodes = {operation.name: _read_node(operation, weights) for operation in operations}
+    callers = [operation for operation in operations if calls_functions(operation)]
+    library = callers[0]._store.definitions() if callers else {}
+    return Program(nodes, functions_called_by([nodes[caller.name] for caller in callers], library))
 
 
 def calls_functions(operation: Operation) -> bool:
@@ -39,3 +49,13 @@ def calls_functions(operation: Operation) -> bool:
     if definition is None:  # its type is the name of a function
         return True
     return any("func" in attr.type for attr in definition.attr)
+
+
+def _read_node(operation: Operation, weights: bool) -> Any:
+    # A constant with a control input may have to be copied, as the stopping of runs does, and so needs its value.
+    if not weights and operation.type == "Const" and not operation.control_inputs:
+        sizes = [size or 0 for size in Output(operation, 0).shape or ()]
+        if math.prod(sizes) > _LARGEST_CONSTANT_READ:
+            shapes = {"list": {"shape": [{"dim": [{"size": size} for size in sizes]}]}}
+            return new_node(operation.name, "Const", (), operation.device, _output_shapes=shapes)
+    return protos.NodeDef.FromString(operation.to_node_def())

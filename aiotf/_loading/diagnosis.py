@@ -12,33 +12,26 @@ from aiotf._graph.graph import Graph
 from aiotf._graph.operation import Operation, Output
 from aiotf._loading.initialization import operations_named
 from aiotf._ops.registry import registered_ops, reread_registered_ops
+from aiotf._program import kinds
+from aiotf._program.program import Program
 from aiotf._program.traits import Traits
+from aiotf._program.writes import storage_of
 from aiotf._util.messages import listing
 from aiotf._values import protos
 from aiotf._values.dtypes import OPAQUE
 from aiotf.errors import DataLossError, Error, FailedPreconditionError, NotFoundError
 
-_VARIABLE_OPS = frozenset({"VarHandleOp", "Variable", "VariableV2"})
-_TABLE_OPS = frozenset({"HashTable", "HashTableV2"})
-# These give a value to their first input. Any other write, such as an increment, needs it to have one.
-_INITIALIZING = re.compile(r"Assign|AssignVariableOp|InitializeTable.*|LookupTableImport.*")
-_PLACEHOLDER_OPS = frozenset({"Placeholder", "PlaceholderV2"})
-_PYTHON_OPS = frozenset({"EagerPyFunc", "PyFunc", "PyFuncStateless"})
 _NO_KERNEL = re.compile(r"No OpKernel was registered to support Op '(\w+)'|No registered '(\w+)' OpKernel")
 
 
 def check_ops_registered(serialized_graph_def: bytes, path: Path) -> set[str]:
     """Return the types of the graph's ops. TensorFlow would name one missing op at a time."""
     try:
-        graph_def = protos.GraphDef.FromString(serialized_graph_def)
-        used = {protos.NodeDef.FromString(node).op for node in graph_def.node}
-        functions = set()
-        for function in map(protos.FunctionDef.FromString, graph_def.library.function):
-            functions.add(function.signature.name)
-            used.update(node.op for node in function.node_def)
+        program = Program.parse(serialized_graph_def)
+        used = {node.op for node in program.all_nodes()}
     except (DecodeError, UnicodeDecodeError):
         raise DataLossError(f"The graph in {path} is damaged.") from None
-    missing = used - functions - registered_ops().keys()
+    missing = used - program.functions.keys() - registered_ops().keys()
     if missing and (missing := missing - reread_registered_ops().keys()):
         raise NotFoundError(
             f"The model at {path} uses ops that this TensorFlow lacks: {', '.join(sorted(missing))}. Pass their "
@@ -52,7 +45,7 @@ def check_checkpoint(graph: Graph, meta_graph: Any, folder: Path) -> None:
     """Without the index, TensorFlow skips the restore and reports success."""
     index = folder / "variables" / "variables.index"
     restore = operations_named(graph, [meta_graph.saver_def.restore_op_name])
-    if not index.is_file() and any(operation.type in _VARIABLE_OPS for operation in ancestors(restore)):
+    if not index.is_file() and any(operation.type in kinds.VARIABLES for operation in ancestors(restore)):
         raise NotFoundError(f"The model has variables, but {index} is missing. Copy the model's whole folder.")
 
 
@@ -87,12 +80,12 @@ class SignatureCheck:
             for operation in ancestors(operations_named(graph, names)):
                 if calls_functions(operation):
                     writers.append(operation)
-                elif _INITIALIZING.fullmatch(operation.type):
+                elif kinds.initializes(operation.type):
                     writers.append(operation.inputs[0].op)
         self._initialized = set(map(_storage, filter(_is_state, ancestors(writers))))
 
     def check(self, traits: Traits, feeds: Collection[Output], fetches: Iterable[Output]) -> None:
-        if traits.op_types & _PYTHON_OPS:
+        if traits.op_types & kinds.PYTHON_CALLS:
             raise FailedPreconditionError(
                 "It calls tf.py_function or tf.numpy_function, whose Python code is not saved with a model. "
                 "Rewrite that step in TensorFlow ops, or do it before calling the model."
@@ -103,7 +96,7 @@ class SignatureCheck:
                 "Give it ordinary tensors as inputs, and build those inside the graph."
             )
         needed = ancestors([fetch.op for fetch in fetches if fetch not in feeds], feeds)
-        placeholders = [operation.outputs[0] for operation in needed if operation.type in _PLACEHOLDER_OPS]
+        placeholders = [operation.outputs[0] for operation in needed if operation.type in kinds.PLACEHOLDERS]
         if unfed := sorted(tensor.name for tensor in placeholders if tensor not in feeds):
             raise FailedPreconditionError(
                 f"It needs placeholders that are not among its inputs: {listing(unfed)}. "
@@ -124,10 +117,8 @@ class SignatureCheck:
 
 
 def _is_state(operation: Operation) -> bool:
-    return operation.type in _VARIABLE_OPS or operation.type in _TABLE_OPS
+    return operation.type in kinds.VARIABLES or operation.type in kinds.TABLES
 
 
-def _storage(operation: Operation) -> bytes:
-    """Nodes with one shared name stand for one variable or table."""
-    node = protos.NodeDef.FromString(operation.to_node_def())
-    return bytes(node.attr["shared_name"].s or node.name.encode())
+def _storage(operation: Operation) -> str:
+    return storage_of(protos.NodeDef.FromString(operation.to_node_def()))

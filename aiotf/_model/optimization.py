@@ -11,9 +11,8 @@ from aiotf._loading.initialization import INIT_SIGNATURE
 from aiotf._loading.saved_model import Opened
 from aiotf._model.optimized_answers import TOLERANCES, Example, difference, made_example
 from aiotf._model.signature import SignatureEndpoint, components
-from aiotf._model.warmup import is_harmless
 from aiotf._optimize.draft import Draft
-from aiotf._optimize.installing import add_draft, add_read, read_program
+from aiotf._optimize.installing import add_draft, add_read, read_with_shapes
 from aiotf._optimize.onednn import OneDnnPlan, cpu_has_bfloat16, onednn_is_on, onednn_kernels_pay
 from aiotf._optimize.passes.freeze import freezable_variables
 from aiotf._optimize.passes.store_weights import store_weights
@@ -32,8 +31,6 @@ _logger = logging.getLogger("aiotf")
 _scope_numbers = itertools.count()
 _BFLOAT16_ROUNDING = 2e-2  # or batching would take it for rows that mix
 
-# Causes that are no fault, provided that some other signature is optimized.
-_HAS_EFFECTS = "it writes state or may block"
 _NOTHING_TO_DO = "it has nothing to freeze or fold"
 
 
@@ -62,14 +59,18 @@ class Optimizer:
         self._no_bfloat16 = ""
         self._done: list[str] = []
         self._plain: dict[str, list[str]] = {}  # the names of signatures, by cause
+        self._faultless = {_NOTHING_TO_DO}  # causes that are no fault, provided that some other signature is optimized
 
     def run(self, endpoints: list[SignatureEndpoint], is_remote: bool) -> None:
         if is_remote:
             self._leave(endpoints, "it is on a remote target")
         else:
             self._choose_kernels()
-            self._leave([endpoint for endpoint in endpoints if not is_harmless(endpoint)], _HAS_EFFECTS)
-            self._optimize_all(list(filter(is_harmless, endpoints)))
+            for endpoint in endpoints:
+                if side_effect := endpoint.plan.traits().side_effect:
+                    self._leave([endpoint], side_effect)
+                    self._faultless.add(side_effect)
+            self._optimize_all([endpoint for endpoint in endpoints if not endpoint.plan.traits().side_effect])
             release_free_memory()
         self._log()
 
@@ -85,7 +86,7 @@ class Optimizer:
         groups: dict[object, tuple[Draft, list[SignatureEndpoint]]] = {}
         written: set[str] = set()
         try:
-            model, shapes = read_program(self._runtime.graph, self._roots())
+            model, shapes = read_with_shapes(self._roots())
             written = written_variables(model, list(model.nodes.values()))
             for endpoint in endpoints:
                 parts = endpoint.signature.inputs, endpoint.signature.outputs
@@ -180,7 +181,7 @@ class Optimizer:
         sentences = [f"Not in bfloat16, since {self._no_bfloat16}."] if self._no_bfloat16 else []
         sentences += self._done
         sentences += [f"Left {listing(names)} as saved, since {cause}." for cause, names in self._plain.items()]
-        as_asked = self._done and not self._no_bfloat16 and self._plain.keys() <= {_HAS_EFFECTS, _NOTHING_TO_DO}
+        as_asked = self._done and not self._no_bfloat16 and self._plain.keys() <= self._faultless
         level = logging.INFO if as_asked else logging.WARNING
         _logger.log(level, "%s: %s", self._opened.folder, " ".join(sentences) or "It has no signature to optimize.")
 

@@ -73,12 +73,6 @@ def samples_by_signature(
     return found
 
 
-def is_harmless(endpoint: SignatureEndpoint) -> bool:
-    """Whether a run that nobody asked for leaves no trace, and waits for no other run."""
-    traits = endpoint.plan.traits()
-    return not (traits.writes_state or traits.blocks)
-
-
 def try_made_inputs(job: Job, endpoint: SignatureEndpoint) -> dict[str, Any]:
     """Run made inputs until the graph accepts one, and return that. Raises the first refusal if it accepts none."""
     refusals: list[Error] = []
@@ -120,8 +114,8 @@ def _run_samples(job: Job, samples: Any, find: Callable[[Any], SignatureEndpoint
 
 
 def _run_made_input(job: Job, endpoint: SignatureEndpoint, folder: Path) -> bool:
-    if not is_harmless(endpoint):
-        _logger.info("%r of %s writes state or may block, so it is not warmed up.", endpoint.name, folder)
+    if side_effect := endpoint.plan.traits().side_effect:
+        _logger.info("%r of %s is not warmed up, since %s.", endpoint.name, folder, side_effect)
         return False
     try:
         # The second run is as a call's would be: batched, and with no limit on its time.

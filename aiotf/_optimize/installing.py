@@ -3,9 +3,9 @@
 In the same graph and session, an optimized signature shares the model's tables and its variables that are not frozen.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
-from aiotf._graph.analysis import ancestors
+from aiotf._graph.analysis import ancestors, read_program
 from aiotf._graph.graph import Graph
 from aiotf._graph.hidden_nodes import add_nodes, operation_named
 from aiotf._graph.nodes import add_node
@@ -20,14 +20,10 @@ from aiotf._values import protos
 from aiotf._values.dtypes import DType, Shape
 
 
-def read_program(graph: Graph, roots: Iterable[Operation]) -> tuple[Program, dict[str, Shape]]:
+def read_with_shapes(roots: list[Operation]) -> tuple[Program, dict[str, Shape]]:
     """What the roots need, and the static shape of each of its tensors."""
-    program, shapes = Program(), {}
-    for operation in ancestors(roots):
-        program.nodes[operation.name] = protos.NodeDef.FromString(operation.to_node_def())
-        shapes.update({str(Reference(operation.name, output.index)): output.shape for output in operation.outputs})
-    program.functions = {name: protos.FunctionDef.FromString(data) for name, data in graph._store.definitions().items()}
-    return program, shapes
+    outputs = (output for operation in ancestors(roots) for output in operation.outputs)
+    return read_program(roots, weights=True), {str(Reference(x.op.name, x.index)): x.shape for x in outputs}
 
 
 def add_read(variable: Operation) -> Output:

@@ -1,10 +1,9 @@
 """A GraphDef as messages that a pass can look up by name and change."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from aiotf._ops.function import names_called
 from aiotf._program.references import Reference, node_of
 from aiotf._util.toposort import needs_first
 from aiotf._values import protos
@@ -43,13 +42,16 @@ class Program:
 
         return [self.nodes[name] for name in needs_first(roots, needs)]
 
-    def functions_called_by(self, nodes: Iterable[Any]) -> list[str]:
-        """The functions that `nodes` call, directly or not. A function precedes its callers."""
+    def all_nodes(self) -> Iterator[Any]:
+        """The graph's own nodes, and then those of its functions."""
+        yield from self.nodes.values()
+        for function in self.functions.values():
+            yield from function.node_def
 
-        def called(callers: Iterable[Any]) -> list[str]:
-            return [name for node in callers for name in names_called(node) if name in self.functions]
 
-        return needs_first(called(nodes), lambda name: called(self.functions[name].node_def))
+def describe(node: Any) -> str:
+    """How a message names a node, after "the" or "its"."""
+    return f"op {node.op} {node.name!r}"
 
 
 def new_node(name: str, op: str, inputs: Iterable[str] = (), device: str = "", **attrs: Any) -> Any:

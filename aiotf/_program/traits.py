@@ -1,56 +1,41 @@
-"""What a set of ops may do: loop, block, or write state."""
+"""What a run may do besides computing its results: loop, block, or write state."""
 
-import re
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Collection
+from dataclasses import dataclass
 
-LOOPS = frozenset({"LoopCond", "While", "StatelessWhile", "For"})
-# These wait on their thread, where other blocking ops give it back.
-_STAGING = re.compile(r"(Ordered)?(Map)?([Ss]tage|Unstage|Peek).*")
-# The ops that wait for another run, and those that hand them what they wait for.
-_BLOCKING = re.compile(
-    r"Queue(En|De)queue.*|Barrier(Take|Insert)Many|ReaderRead.*|.*Accumulator(Take|Apply)Gradient|MutexLock|Recv"
-    r"|Collective.*|.*IteratorGetNext.*|ReduceDataset|DatasetToSingleElement|Batch|BatchFunction|Unbatch"
-    rf"|{_STAGING.pattern}"
-)
-_WRITING = re.compile(
-    r"Assign.*|.*Apply.*|(Resource)?Scatter(Nd)?(Add|Sub|Mul|Div|Min|Max|Update)|.*CountUpTo|.*StridedSliceAssign"
-    r"|Destroy(Resource)Op|LookupTable(Insert|Import|Remove).*|InitializeTable.*|Rng.*Skip|Stateful(?!Part).*"
-    r"|Write.*|Save.*|Barrier.*|Queue(?!Size|IsClosed).*|.*IteratorGetNext.*|MakeIterator|ReaderRe.*"
-    r"|(Ordered)?(Map)?(Stage|Unstage|Clear).*|.*Accumulator(Take|Set).*"
-)
+from aiotf._program import kinds
+from aiotf._program.program import Program, describe
+from aiotf._program.seeds import first_real_write
 
 
-@dataclass
+@dataclass(frozen=True)
 class Traits:
-    op_types: set[str] = field(default_factory=set)
-    calls: set[str] = field(default_factory=set)
+    op_types: frozenset[str]  # of its nodes, and of those in the functions that it calls
+    calls_functions: bool
+    # Each names the first such node, as "op Assign 'count'", or is empty. Moving on a random seed is not a write.
+    writer: str
+    blocker: str
 
     @property
     def loops(self) -> bool:
-        return not self.op_types.isdisjoint(LOOPS)
+        return not self.op_types.isdisjoint(kinds.LOOPS)
 
     @property
     def blocks(self) -> bool:
-        return any(map(_BLOCKING.fullmatch, self.op_types))
+        return bool(self.blocker)
 
     @property
-    def holds_thread(self) -> bool:
-        return any(map(_STAGING.fullmatch, self.op_types))
-
-    @property
-    def writes_state(self) -> bool:
-        return any(map(_WRITING.fullmatch, self.op_types))
-
-    def add_node(self, node: Any) -> None:
-        self.op_types.add(node.op)
-        for value in node.attr.values():
-            kind = value.WhichOneof("value")
-            if kind == "func":
-                self.calls.add(value.func.name)
-            elif kind == "list":
-                self.calls.update(function.name for function in value.list.func)
+    def side_effect(self) -> str:
+        """Why nobody may run it unasked, as a clause that follows "since". Empty if such a run is harmless."""
+        return f"its {self.writer} writes state" if self.writer else self.blocker and f"its {self.blocker} may block"
 
 
-def is_set(message: Any, attr: str) -> bool:
-    return attr in message.attr and bool(message.attr[attr].b)
+def traits_of(program: Program, fetches: Collection[str] = ()) -> Traits:
+    """`program` holds just what the run executes. `fetches` are the names of its results."""
+    nodes = list(program.all_nodes())
+    writer = next((node for node in nodes if kinds.writes(node.op)), None)
+    if writer is not None and any(kinds.is_random(node.op) for node in nodes):
+        writer = first_real_write(program, fetches)
+    blocker = next((describe(node) for node in nodes if kinds.blocks(node.op)), "")
+    op_types = frozenset(node.op for node in nodes)
+    return Traits(op_types, bool(program.functions), "" if writer is None else describe(writer), blocker)

@@ -5,20 +5,17 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from aiotf._ops.registry import op_def
+from aiotf._program.calls import function_attrs, functions_called_by
+from aiotf._program.kinds import BRANCHES, CALLS, VARIABLES, WHILES
 from aiotf._program.program import Program
 from aiotf._program.references import data_inputs, node_of
 
-VARIABLES = frozenset({"VarHandleOp", "VariableV2", "Variable"})
-
 _READERS = frozenset({"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape", "VarIsInitializedOp"})
 _FORWARDING = frozenset({"Identity", "Enter", "Switch"})
-_CALLS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
-_LOOPS = frozenset({"While", "StatelessWhile"})
-_BRANCHES = frozenset({"If", "StatelessIf", "Case", "StatelessCase"})
 
 
 def storage_of(variable: Any) -> str:
-    """The name under which a session keeps the variable. Several nodes may give the same one."""
+    """The name under which a session keeps a variable or a table. Several nodes may give the same one."""
     shared = variable.attr["shared_name"].s if "shared_name" in variable.attr else b""
     return str(shared.decode(errors="replace") or variable.name)
 
@@ -26,7 +23,7 @@ def storage_of(variable: Any) -> str:
 def written_variables(model: Program, nodes: list[Any]) -> set[str]:
     """The storage of each variable that `nodes` may write. Any use that is not known to be a read counts."""
     search = _Search(model.functions)
-    bodies = [_Body(nodes), *map(search.body_of, model.functions_called_by(nodes))]
+    bodies = [_Uses(nodes), *map(search.body_of, functions_called_by(nodes, model.functions))]
     return {
         storage_of(node)
         for body in bodies
@@ -35,49 +32,51 @@ def written_variables(model: Program, nodes: list[Any]) -> set[str]:
     }
 
 
-class _Body:
+class _Uses:
+    """The nodes of a graph or a function, and for each the nodes that take it, with the position of that input."""
+
     def __init__(self, nodes: Iterable[Any], results: Iterable[str] = ()) -> None:
         self.nodes = list(nodes)
         self.results = list(results)
-        self.uses: dict[str, list[tuple[Any, int]]] = defaultdict(list)
+        self.users: dict[str, list[tuple[Any, int]]] = defaultdict(list)
         for node in self.nodes:
             for position, text in enumerate(data_inputs(node)):
-                self.uses[node_of(text)].append((node, position))
+                self.users[node_of(text)].append((node, position))
 
 
 class _Search:
     def __init__(self, functions: Mapping[str, Any]) -> None:
         self._functions = functions
-        self._bodies: dict[str, _Body] = {}
+        self._bodies: dict[str, _Uses] = {}
         self._known: dict[tuple[str, int, bool], bool] = {}
 
-    def body_of(self, name: str) -> _Body:
+    def body_of(self, name: str) -> _Uses:
         if name not in self._bodies:
             function = self._functions[name]
             results = (function.ret[output.name] for output in function.signature.output_arg)
-            self._bodies[name] = _Body(function.node_def, results)
+            self._bodies[name] = _Uses(function.node_def, results)
         return self._bodies[name]
 
-    def writes_variable(self, body: _Body, variable: Any) -> bool:
+    def writes_variable(self, body: _Uses, variable: Any) -> bool:
         if variable.op == "VarHandleOp":
             return self._writes(body, variable.name)
         # A TF1 variable is read by any op that does not ask for a reference.
-        users = [node.op for node, _ in body.uses[variable.name]]
+        users = [node.op for node, _ in body.users[variable.name]]
         return any(op not in self._functions and op_def(op).uses_refs for op in users)
 
-    def _writes(self, body: _Body, handle: str, loop_position: int | None = None) -> bool:
+    def _writes(self, body: _Uses, handle: str, loop_position: int | None = None) -> bool:
         """A function that returns the handle counts as writing it, but for a loop's body that hands it on in place."""
         if any(node_of(text) == handle and position != loop_position for position, text in enumerate(body.results)):
             return True
-        for node, position in body.uses[handle]:
+        for node, position in body.users[handle]:
             if node.op in _FORWARDING:
                 if self._writes(body, node.name, loop_position):
                     return True
-            elif node.op in _LOOPS and _output_is_used(body, node, position):
+            elif node.op in WHILES and _output_is_used(body, node, position):
                 return True
             elif node.op not in _READERS:
                 callees = list(self._callees(node, position))
-                if not callees or any(self._writes_argument(*callee, node.op in _LOOPS) for callee in callees):
+                if not callees or any(self._writes_argument(*callee, node.op in WHILES) for callee in callees):
                     return True
         return False
 
@@ -93,12 +92,11 @@ class _Search:
         """The functions that get a node's input, each with the position of that argument."""
         if node.op in self._functions:
             yield node.op, position
-        elif node.op in _CALLS | _LOOPS | _BRANCHES:
-            for value in node.attr.values():
-                for function in [value.func] if value.HasField("func") else value.list.func:
-                    yield function.name, position - (node.op in _BRANCHES)
+        elif node.op in CALLS | WHILES | BRANCHES:
+            for function in function_attrs(node):
+                yield function.name, position - (node.op in BRANCHES)
 
 
-def _output_is_used(body: _Body, loop: Any, position: int) -> bool:
+def _output_is_used(body: _Uses, loop: Any, position: int) -> bool:
     spellings = {f"{loop.name}:{position}", f"{loop.name}:output:{position}", loop.name if position == 0 else ""}
-    return not spellings.isdisjoint([*body.results, *(node.input[index] for node, index in body.uses[loop.name])])
+    return not spellings.isdisjoint([*body.results, *(node.input[index] for node, index in body.users[loop.name])])

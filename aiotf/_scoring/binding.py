@@ -10,6 +10,7 @@ import numpy as np
 
 from aiotf import DType, Error, TensorSpec
 from aiotf._formats.json_tensors import bare_input, brief
+from aiotf._program.examples import Feature
 from aiotf._scoring import examples
 from aiotf._scoring.records import Batch, Column, Columns, stack_neighbours
 from aiotf._values.dtypes import Shape
@@ -43,7 +44,7 @@ class Binding(NamedTuple):
 @dataclass(frozen=True)
 class Binder:
     inputs: Mapping[str, TensorSpec]
-    features: Mapping[str, examples.Feature]
+    features: Mapping[str, Feature]
     chosen: Mapping[str, Sequence[str]]  # --input
     keep: Sequence[str]
     batch_size: int
@@ -87,7 +88,7 @@ class Binder:
         wanted = self.features
         if not as_example:
             wanted = {
-                name: examples.Feature(spec.dtype, record_shape(spec), spec.default is None)
+                name: Feature(spec.dtype, record_shape(spec), spec.default is None)
                 for name, spec in self.inputs.items()
             }
         slots = []

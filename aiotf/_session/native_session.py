@@ -14,7 +14,7 @@ from aiotf._core.job import Job
 from aiotf._core.lifetime import Lifetime
 from aiotf._core.reaper import defer
 from aiotf._graph.graph import Graph
-from aiotf._program.traits import Traits
+from aiotf._program import kinds
 from aiotf._session.remote import Link, move_buffer, with_deadline
 from aiotf._session.step import USUAL_POOL, Step
 from aiotf._session.stop_queues import StopQueues
@@ -161,8 +161,8 @@ class NativeSession:
         """Ask for the wide pool if a run may need a queue to stop it. It cannot be added to an open session."""
         if self._target or self.wide_pool:
             return
-        traits, is_too_large = Traits(op_types), largest_function_bytes > stop_checks.LARGEST_COPY_BYTES
-        if traits.blocks or (traits.loops and (is_too_large or not self._will_have_only_cpus())):
+        loops, is_too_large = bool(op_types & kinds.LOOPS), largest_function_bytes > stop_checks.LARGEST_COPY_BYTES
+        if any(map(kinds.blocks, op_types)) or (loops and (is_too_large or not self._will_have_only_cpus())):
             self.wide_pool = _add_wide_pool(self._config, self._slot_count)
 
     def _will_have_only_cpus(self) -> bool:

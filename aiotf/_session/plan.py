@@ -6,16 +6,18 @@ from time import perf_counter
 from typing import Any
 
 from aiotf._core.job import Job
-from aiotf._graph.analysis import traits_of
+from aiotf._graph.analysis import RunElements, read_program
 from aiotf._graph.operation import Operation, Output
-from aiotf._program.traits import Traits
+from aiotf._program import kinds
+from aiotf._program.program import Program
+from aiotf._program.traits import Traits, traits_of
 from aiotf._session.native_session import NativeSession
 from aiotf._session.step import INLINE, ON_THIS_THREAD, USUAL_POOL, Step, stopped
 from aiotf._session.timer import run_within
 from aiotf._session.trace import with_users_names
 from aiotf._session.tuner import Tuner
 from aiotf._stopping import queue_nodes as stop_nodes
-from aiotf._stopping.checked_run import Checked, Run, with_checks
+from aiotf._stopping.checked_run import Checked, with_checks
 from aiotf._stopping.names import with_original_names
 from aiotf._util.messages import listing
 from aiotf._values import protos
@@ -90,11 +92,14 @@ class RunPlan:
         self._options: BorrowedBuffer | None = None
         self._tuners: dict[int, Tuner] = {}
 
+    def program(self) -> Program:
+        """What a run executes, without its weights. It is read anew each time."""
+        run = self.elements()
+        return read_program(run.roots, run.feeds)
+
     def traits(self) -> Traits:
         if self._traits is None:
-            run = self.elements()
-            roots = [*(fetch.op for fetch in run.fetches), *run.targets]
-            self._traits = traits_of(self.runtime.graph, roots, set(run.feeds))
+            self._traits = traits_of(self.program(), [fetch.name for fetch in self.elements().fetches])
         return self._traits
 
     def for_feeds(self, arrays: Sequence[Array]) -> "RunPlan":
@@ -174,10 +179,10 @@ class RunPlan:
             return run_within(timeout_ms, partial(step.run, runtime.pointer, arrays, options, metadata), job.on_stop)
         return runtime.run(job, step, arrays, options, metadata, self._uses_queue)
 
-    def elements(self) -> Run:
+    def elements(self) -> RunElements:
         """As they were given, and not their stoppable copies."""
         store = self.runtime.graph._store
-        return Run(
+        return RunElements(
             [Output(Operation(store, port.operation), port.index) for port in self._feeds],
             [Output(Operation(store, port.operation), port.index) for port in self._fetches],
             [Operation(store, pointer) for pointer in self._targets],
@@ -212,9 +217,10 @@ class RunPlan:
         runtime = self.runtime
         if traits.blocks:
             # Not inline, or the rest of a blocked run would execute on the thread of the run that unblocks it.
-            return runtime.wide_pool or (INLINE if traits.holds_thread and runtime.can_run_inline else USUAL_POOL)
+            holds_thread = any(map(kinds.holds_thread, traits.op_types))
+            return runtime.wide_pool or (INLINE if holds_thread and runtime.can_run_inline else USUAL_POOL)
         if traits.loops:
             # A function may run as one kernel. A loop in it would keep an inline run from ever waiting on its queue.
-            starts_waiting = runtime.can_run_inline and not traits.calls
+            starts_waiting = runtime.can_run_inline and not traits.calls_functions
             return INLINE if starts_waiting or self._times_itself else runtime.wide_pool
         return None if runtime.can_run_inline and (self._fetches or self._targets) else USUAL_POOL

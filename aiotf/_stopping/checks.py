@@ -21,11 +21,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from aiotf._ops.function import names_called
+from aiotf._program import kinds
+from aiotf._program.calls import function_attrs, functions_called_by
 from aiotf._program.program import Program, copy_of, new_node
 from aiotf._program.references import Reference, data_inputs, node_of
-from aiotf._program.traits import LOOPS, is_set
-from aiotf._stopping import sites as stop_sites
+from aiotf._stopping import sites
 from aiotf._stopping.names import STOP_PREFIX, check_name, copy_name
 from aiotf._util.toposort import needs_first
 from aiotf._values.dtypes import DType
@@ -39,13 +39,6 @@ _DEEP = 2
 # A function is not copied if it is larger, which it can only be through weights that it holds as constants.
 LARGEST_COPY_BYTES = 32 << 20
 _FLAG_ARGUMENT, _FLAG_RESULT = "aiotf_stop_flag", "aiotf_stop_flag_out"
-
-_ENTERS = frozenset({"Enter", "RefEnter"})
-_EXITS = frozenset({"Exit", "RefExit"})
-_BACK_EDGES = frozenset({"NextIteration", "RefNextIteration"})
-_CALLS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
-_BRANCHINGS = frozenset({"If", "StatelessIf", "Case", "StatelessCase"})
-_WHILES = frozenset({"While", "StatelessWhile"})
 
 # What a function is to its caller. A loop's two have the names of their attributes.
 _Use: TypeAlias = Literal["call", "cond", "body"]
@@ -93,8 +86,8 @@ class Library:
         return self._callees[key]
 
     def has_loops(self, node: Any) -> bool:
-        functions = [self.program.functions[name] for name in self.program.functions_called_by([node])]
-        return node.op in LOOPS or any(inner.op in LOOPS for function in functions for inner in function.node_def)
+        called = Program({node.name: node}, functions_called_by([node], self.program.functions))
+        return any(inner.op in kinds.LOOPS for inner in called.all_nodes())
 
     def _add_checks(self, function: Any, use: _Use, arguments: tuple[_Tensor, ...]) -> _Callee:
         signature = function.signature
@@ -137,14 +130,14 @@ class Body:
             return [source for source in map(node_of, nodes[name].input) if source in nodes]
 
         def earlier(name: str) -> list[str]:
-            return [source for source in sources(name) if nodes[source].op not in _BACK_EDGES]
+            return [source for source in sources(name) if nodes[source].op not in kinds.BACK_EDGES]
 
         self.order = needs_first(needs_first([name for name in roots if name in nodes], sources), earlier)
         for name in self.order:
             self.frames[name] = max((self.frames[source] for source in earlier(name)), key=len, default=())
             self.tensors[name] = self._visit(nodes[name])
 
-    def origin(self, text: str, through: frozenset[str] = stop_sites.IDENTITIES) -> Reference:
+    def origin(self, text: str, through: frozenset[str] = kinds.IDENTITIES) -> Reference:
         source = Reference.parse(text)
         while (node := self._nodes.get(source.node)) is not None and node.op in through:
             source = Reference.parse(node.input[0])
@@ -165,29 +158,29 @@ class Body:
         name, op = node.name, node.op
         inputs = [self.tensor(text) for text in data_inputs(node)]
         depth = max((tensor.depth for tensor in inputs), default=0)
-        if op in stop_sites.LEADING or stop_sites.is_heavy(op):
+        if op in sites.LEADING or sites.is_heavy(op):
             self._check_inputs(node, inputs)
-            if op in stop_sites.LEADING:
+            if op in sites.LEADING:
                 return _Tensor(depth, True, inputs[0].convolved)
-            return _Tensor(min(depth + 1, _DEEP), convolved="bare" if op in stop_sites.CONVOLUTIONS else "")
-        if op in stop_sites.SUMS or op in stop_sites.BEFORE_SUMS:
+            return _Tensor(min(depth + 1, _DEEP), convolved="bare" if op in sites.CONVOLUTIONS else "")
+        if op in sites.SUMS or op in sites.BEFORE_SUMS:
             return self._visit_arithmetic(node, inputs, depth)
-        if op in _CALLS or op in _BRANCHINGS or op in self._library.program.functions:
+        if op in kinds.CALLS or op in kinds.BRANCHES or op in self._library.program.functions:
             return self._visit_call(node, inputs)
-        if op in _WHILES:
+        if op in kinds.WHILES:
             self._visit_while(node, inputs)
             return _Tensor(_DEEP)
-        if op in _BACK_EDGES:
+        if op in kinds.BACK_EDGES:
             return _Tensor(_DEEP)
         if op == "ReadVariableOp":  # it follows a write through a control input
             return _Tensor(max(self.tensor(text).depth for text in node.input))
-        if op in _ENTERS:
+        if op in kinds.ENTERS:
             iterations = node.attr["parallel_iterations"].i if "parallel_iterations" in node.attr else 10
             # TensorFlow knows a loop by this name, and may find the original loop beside its copy.
             frame = _Frame(copy_name(node.attr["frame_name"].s.decode()), iterations)
             self._edit(node).attr["frame_name"].s = frame.name.encode()
             self.frames[name] += (frame,)
-        elif op in _EXITS:
+        elif op in kinds.EXITS:
             self.frames[name] = self.frames[name][:-1]
         elif op == "LoopCond":
             self._edit(node).input[0] = self.checked_anyhow(node.input[0], DType.bool, name)
@@ -199,13 +192,13 @@ class Body:
         def maker(text: str, through: frozenset[str]) -> Any:
             return self._nodes.get(self.origin(text, through).node)
 
-        for position, dtype in stop_sites.checkable_inputs(node, maker):
+        for position, dtype in sites.checkable_inputs(node, maker):
             if inputs[position].depth == _DEEP and not inputs[position].is_leading:
                 self._check(node, position, dtype)
 
     def _visit_arithmetic(self, node: Any, inputs: Sequence[_Tensor], depth: int) -> _Tensor:
         found = {tensor.convolved for tensor in inputs}
-        if node.op in stop_sites.SUMS:
+        if node.op in sites.SUMS:
             for position, tensor in enumerate(inputs):
                 if tensor.convolved == "biased" and node.attr["T"].type:  # a template leaves the type to its caller
                     self._check(node, position, node.attr["T"].type)
@@ -227,21 +220,20 @@ class Body:
         functions = self._library.program.functions
         direct = node.op in functions
         # The first input of a branching op picks the branch, which can start only then.
-        if node.op in _BRANCHINGS:
+        if node.op in kinds.BRANCHES:
             inputs = [_Tensor(tensor.depth) for tensor in inputs[1:]]
-        names = [node.op] if direct else list(names_called(node))[1:]
+        names = [node.op] if direct else [function.name for function in function_attrs(node)]
         callees = {name: self._library.callee(name, "call", inputs) for name in names}
         if any(callee.has_checks for callee in callees.values()) and _can_redirect(node, callees.values()):
             call = self._pass_flag(node, callees.values(), None if direct else "Tin")
             if direct:
                 call.op = callees[node.op].copy.signature.name
             else:
-                for value in call.attr.values():
-                    for function in [value.func] if value.HasField("func") else value.list.func:
-                        function.name = callees[function.name].copy.signature.name
+                for function in function_attrs(call):
+                    function.name = callees[function.name].copy.signature.name
         else:
             self.misses_loops |= self._library.has_loops(node)
-        if node.op in _CALLS:
+        if node.op in kinds.CALLS:
             for port, result in enumerate(callees[names[0]].results):
                 self._call_results[Reference(node.name, port, self._output)] = result
         return _Tensor(max((result.depth for callee in callees.values() for result in callee.results), default=0))
@@ -302,20 +294,17 @@ def _digest(value: object) -> str:
     return hashlib.sha256(repr(value).encode()).hexdigest()[:16]
 
 
-def _is_compiled(message: Any) -> bool:
-    """XLA compiles it as a whole, and would read the flag only once."""
-    return is_set(message, "_XlaMustCompile") or is_set(message, "_XlaCompile")
-
-
 def _can_copy(function: Any) -> bool:
     # The optimizer swaps a function that is meant for another device for one that is not, which takes no flag.
     device = function.attr["api_preferred_device"].s if "api_preferred_device" in function.attr else b"CPU"
     is_generic = bool(function.signature.attr)  # the types of its tensors may be left to its caller
-    return device == b"CPU" and not (is_generic or _is_compiled(function) or function.ByteSize() > LARGEST_COPY_BYTES)
+    is_too_large = function.ByteSize() > LARGEST_COPY_BYTES
+    return device == b"CPU" and not (is_generic or is_too_large or kinds.is_compiled(function))
 
 
 def _can_redirect(call: Any, callees: Iterable[_Callee]) -> bool:
-    return not _is_compiled(call) and all(callee.copy is not None for callee in callees)
+    """XLA would read the flag only once, so what it compiles gets no checks."""
+    return not kinds.is_compiled(call) and all(callee.copy is not None for callee in callees)
 
 
 def _copy_with_flag(function: Any, name: str, body: Body, use: _Use) -> Any:

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from aiotf._program.calls import functions_called_by
 from aiotf._program.program import Program, copy_of, new_node
 from aiotf._program.references import Reference, node_of
 from aiotf._stopping.checks import FLAG_TYPE, Body, Library
@@ -51,9 +52,7 @@ def stoppable_copies(program: Program, roots: Sequence[str]) -> Copies:
         for position, source in enumerate(map(Reference.parse, node.input[:])):
             if source.node in copied:
                 node.input[position] = str(source._replace(node=copy_name(source.node)))
-    functions = library.copies()
-    called = Program(functions=functions).functions_called_by(nodes)
-    added = Program({node.name: node for node in nodes}, {name: functions[name] for name in called})
+    added = Program({node.name: node for node in nodes}, functions_called_by(nodes, library.copies()))
     return Copies(added, frozenset(copied), body.misses_loops)
 
 

@@ -9,14 +9,13 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from aiotf._ops.registry import op_def
+from aiotf._program.kinds import IDENTITIES
 from aiotf._values.dtypes import DType
 
 # The node that makes a tensor, if it is in the same function, looking through the given types of op.
 Maker: TypeAlias = Callable[[str, frozenset[str]], Any]
 
-# The optimizer removes these.
-IDENTITIES = frozenset({"Identity", "Snapshot", "StopGradient"})
-# It merges these into a heavy op that follows.
+# The optimizer merges these into a heavy op that follows.
 LEADING = frozenset({"Pad", "PadV2", "MirrorPad", "Transpose", "ConjugateTranspose"})
 
 # The ops in which a run spends most of its time, by how many of their first inputs have two dimensions or more.

@@ -51,7 +51,7 @@ async def test_training_still_changes_what_is_predicted(small_networks, log):
     level, line = log()
     assert level == "INFO"
     assert "Optimized 'serving_default' in float32" in line
-    assert "Left 'train' as saved, since it writes state" in line
+    assert "Left 'train' as saved, since its op Assign" in line
 
 
 async def test_a_table_of_embeddings_is_not_frozen(small_networks, log):

@@ -1,6 +1,7 @@
 import pytest
 
 import aiotf
+from aiotf._graph.analysis import read_program
 from aiotf._program.program import FreshNames, Program, new_node
 from aiotf._program.references import CONTROL, Reference
 
@@ -19,10 +20,11 @@ def test_a_program_finds_what_a_run_needs_and_imports_again():
     start = graph.op("Neg", graph.placeholder("int32", [], name="x"), name="start")
     end = graph.while_loop(lambda i: i < 5, lambda i: i + 1, [start])[0]
     program = Program.parse(graph.to_graph_def())
-    needed = [node.name for node in program.needed_by([end.op.name])]
+    needed = list(read_program([end.op]).nodes)
     assert needed.index("x") < needed.index("start") < needed.index(end.op.name)
-    assert "x" not in [node.name for node in program.needed_by([end.op.name], {Reference.parse("start:0")})]
-    assert len(program.functions_called_by(program.nodes.values())) == 2
+    assert "x" not in read_program([end.op], [start]).nodes
+    assert len(read_program([end.op]).functions) == 2
+    assert not read_program([start.op]).functions
 
     name = FreshNames(program.nodes)("start")
     program.nodes[name] = new_node(name, "Abs", ["start"], T={"type": 3})

@@ -8,8 +8,7 @@ import pytest
 import aiotf
 from aiotf import errors
 from aiotf._session.trace import RunMetadata
-from aiotf._stopping import checks as stop_checks
-from aiotf._stopping import sites as stop_sites
+from aiotf._stopping import checks, sites
 from aiotf._values import protos
 from aiotf.native import call_for_bytes, without_gil
 from tests.support import FOR_EVER, calls, run_python, until_in_tensorflow
@@ -115,7 +114,7 @@ async def test_a_trace_shows_the_users_nodes():
     assert checked == plain != []
 
 
-@pytest.mark.parametrize("dtype", [dtype.name for dtype in sorted(stop_sites._NUMBERS)])
+@pytest.mark.parametrize("dtype", [dtype.name for dtype in sorted(sites._NUMBERS)])
 async def test_a_check_has_a_kernel_for_every_type_that_it_takes(dtype):
     """A node with no kernel would fail every run of its session."""
 
@@ -130,7 +129,7 @@ async def test_a_check_has_a_kernel_for_every_type_that_it_takes(dtype):
 
 
 async def test_weights_are_not_copied(monkeypatch):
-    monkeypatch.setattr(stop_checks, "LARGEST_COPY_BYTES", 1 << 19)
+    monkeypatch.setattr(checks, "LARGEST_COPY_BYTES", 1 << 19)
     graph = aiotf.Graph()
     x, weights = graph.placeholder("float32", [None, 512]), graph.constant(np.eye(512, dtype=np.float32))
     holds_them = graph.op(graph.to_function("holds_them", x, chain(x, weights)), x)

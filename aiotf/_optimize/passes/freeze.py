@@ -4,8 +4,9 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from aiotf._optimize.draft import FLOAT, Draft
+from aiotf._program.kinds import VARIABLES
 from aiotf._program.references import control_inputs, data_inputs
-from aiotf._program.writes import VARIABLES, storage_of
+from aiotf._program.writes import storage_of
 from aiotf._values.dtypes import Array, DType
 
 # These take a few rows of a table, or none. As a constant, the table would cost memory and save no time.

@@ -5,8 +5,8 @@ from typing import Any
 
 from aiotf._ops.registry import op_def
 from aiotf._optimize.draft import Draft
+from aiotf._program.kinds import CALLS, is_set
 from aiotf._program.references import CONTROL, Reference, control_inputs, data_inputs, is_control, node_of
-from aiotf._program.traits import is_set
 from aiotf._values.dtypes import DType
 
 _DEEPEST_NESTING = 32  # a function may call itself
@@ -33,7 +33,7 @@ def _has_tf1_control_flow(nodes: Iterable[Any]) -> bool:
 
 
 def _callee(draft: Draft, node: Any) -> Any:
-    is_partitioned = node.op in ("PartitionedCall", "StatefulPartitionedCall")
+    is_partitioned = node.op in CALLS
     function = draft.functions.get(node.attr["f"].func.name if is_partitioned else node.op)
     # Attributes make it a template. TensorFlow may swap one that implements an API, such as an LSTM, for a GPU's.
     if function is None or function.signature.attr or "api_implements" in function.attr:

@@ -10,9 +10,10 @@ from aiotf._graph.body import destination
 from aiotf._graph.builder import as_list, copy_node, spans
 from aiotf._graph.lookup import element
 from aiotf._graph.operation import Operation, Output, ports
-from aiotf._graph.store import Store, take_definition
-from aiotf._ops.function import Function, names_called
+from aiotf._graph.store import Store, function_in, take_definition
+from aiotf._ops.function import Function
 from aiotf._ops.registry import op_def, registered_ops
+from aiotf._program.calls import names_called
 from aiotf._util.messages import listing
 from aiotf._util.toposort import needs_first
 from aiotf.errors import InvalidArgumentError
@@ -72,7 +73,7 @@ def define(
     # These hold the placeholders' shapes. TensorFlow would trust them unchecked, and answer `Shape` from them.
     definition.ClearField("arg_attr")
     name = definition.signature.name
-    function = Function(name, {**store.definitions(), name: definition.SerializeToString(deterministic=True)})
+    function = function_in({**store.definitions(), name: definition.SerializeToString(deterministic=True)}, name)
     if any(name in names_called(node) for node in function._nodes()):
         raise InvalidArgumentError(f"The function {name!r} calls another of the same name. Rename one.")
     return function

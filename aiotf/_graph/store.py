@@ -8,6 +8,7 @@ from typing import Any
 from aiotf._core.fork import note_new_graph
 from aiotf._graph.names import Names
 from aiotf._ops.function import Function
+from aiotf._program.calls import functions_called_by
 from aiotf._values import protos
 from aiotf._values.dtypes import Shape
 from aiotf.native import Handle, call, call_for_bytes, without_gil
@@ -47,7 +48,7 @@ class Store:
 
     def find_function(self, name: str) -> Function | None:
         definitions = self.definitions()
-        return Function(name, definitions) if name in definitions else None
+        return function_in(definitions, name) if name in definitions else None
 
     def add_function(self, function: Function) -> None:
         """Add it and those that it calls. TensorFlow refuses a different function under a name that it has."""
@@ -60,6 +61,11 @@ class Store:
                     with Handle("function", pointer, without_gil.TF_DeleteFunction):
                         call(without_gil.TF_GraphCopyFunction, self.pointer, pointer, None, context=context)
                     self._definitions[name] = data
+
+
+def function_in(library: Mapping[str, bytes], name: str) -> Function:
+    """A function of the library, with just the others that it needs."""
+    return Function(name, {found: library[found] for found in functions_called_by([protos.NodeDef(op=name)], library)})
 
 
 def take_definition(pointer: int) -> Any:

@@ -5,7 +5,6 @@ from types import MappingProxyType
 from typing import Any
 
 from aiotf._ops.registry import OpSpec
-from aiotf._util.toposort import needs_first
 from aiotf._values import protos
 
 
@@ -14,18 +13,11 @@ class Function:
 
     __slots__ = ("_definitions", "_spec")
 
-    def __init__(self, name: str, library: Mapping[str, bytes]) -> None:
-        """`library` has serialized FunctionDefs by name. Only those that this function needs are kept."""
-
-        def callees(caller: str) -> list[str]:
-            nodes = protos.FunctionDef.FromString(library[caller]).node_def
-            return sorted({called for node in nodes for called in names_called(node) if called in library})
-
-        # The serialized FunctionDefs to register, by name. Each follows those that it calls.
-        needed = {found: library[found] for found in needs_first([name], callees)}
-        self._definitions: Mapping[str, bytes] = MappingProxyType(needed)
+    def __init__(self, name: str, definitions: Mapping[str, bytes]) -> None:
+        """`definitions` has its serialized FunctionDef, after those of the functions that it calls, by name."""
+        self._definitions: Mapping[str, bytes] = MappingProxyType(dict(definitions))
         # Its signature, which `bind` takes like any op's.
-        self._spec = OpSpec(protos.FunctionDef.FromString(library[name]).signature)
+        self._spec = OpSpec(protos.FunctionDef.FromString(definitions[name]).signature)
 
     @property
     def name(self) -> str:
@@ -53,14 +45,3 @@ class Function:
         inputs = ", ".join(f"{arg.name}: {arg.dtype or arg.type_attr}" for arg in self._spec.inputs)
         outputs = ", ".join(str(arg.dtype or arg.type_attr) for arg in self._spec.outputs)
         return f"<aiotf.Function {self.name}({inputs}) -> ({outputs})>"
-
-
-def names_called(node: Any) -> Iterator[str]:
-    """Each name in a NodeDef that may be a function's: its op, and its function attributes."""
-    yield node.op
-    for value in node.attr.values():
-        kind = value.WhichOneof("value")
-        if kind == "func":
-            yield value.func.name
-        elif kind == "list":
-            yield from (function.name for function in value.list.func)

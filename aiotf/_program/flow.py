@@ -19,6 +19,7 @@ class Flow(abc.ABC, Generic[Fact]):
     def __init__(self, program: Program, unreached: Fact) -> None:
         """`unreached` is the fact about a tensor that the program lacks, or that a loop has yet to compute."""
         self.program = program
+        self.function = ""  # the name of the one that is being gone through, if any
         self._unreached = unreached
         self._calls: dict[tuple[str, tuple[Fact, ...]], list[Fact] | None] = {}
 
@@ -60,7 +61,9 @@ class Flow(abc.ABC, Generic[Fact]):
             self._calls[key] = None
             function = self.program.functions[name]
             given = dict(zip((Reference(arg.name) for arg in function.signature.input_arg), arguments, strict=False))
+            caller, self.function = self.function, name
             fact = self.run({node.name: node for node in function.node_def}, given)
+            self.function = caller
             self._calls[key] = [fact(function.ret[arg.name]) for arg in function.signature.output_arg]
         results = self._calls[key]
         if results is None:

@@ -16,10 +16,11 @@ from aiotf._core.reaper import defer
 from aiotf._graph.graph import Graph
 from aiotf._program import kinds
 from aiotf._session.remote import Link, move_buffer, with_deadline
-from aiotf._session.step import USUAL_POOL, Step
-from aiotf._session.stop_queues import StopQueues
-from aiotf._stopping import checks as stop_checks
+from aiotf._session.step import ON_THIS_THREAD, USUAL_POOL, Step
+from aiotf._stopping import copies
+from aiotf._stopping.flag import OnStop
 from aiotf._stopping.queue_nodes import StopNodes, stop_nodes
+from aiotf._stopping.queues import StopQueues
 from aiotf._util.checks import c_string
 from aiotf._util.memory import release_free_memory
 from aiotf._values import protos
@@ -104,9 +105,8 @@ class NativeSession:
         self.open()
         return self._call(job, lambda: take_device_list(call(without_gil.TF_SessionListDevices, self.pointer)))
 
-    def can_use_flag(self) -> bool:
-        """Another machine or a GPU would get a copy of the flag, which a stop cannot reach."""
-        return self._link is None and self.takes_new_nodes and _has_only_cpus(self.pointer)
+    def is_on_local_cpus(self) -> bool:
+        return self._link is None and _has_only_cpus(self.pointer)
 
     def stop_nodes(self) -> StopNodes:
         link = self._link
@@ -114,7 +114,9 @@ class NativeSession:
         with self.lock:
             if self._stop_queues is None:
                 owner = self.lifetime if link is None else link.calls
-                self._stop_queues = StopQueues(self.pointer, nodes, self._slot_count, owner, remote=link is not None)
+                step = Step([nodes.slot, nodes.stops, nodes.clear], [], nodes.control)
+                control = partial(_run_control, step, self.pointer, link is not None)
+                self._stop_queues = StopQueues(control, self._slot_count, owner, remote=link is not None)
         return nodes
 
     def run(
@@ -127,11 +129,16 @@ class NativeSession:
         uses_queue: bool,
     ) -> list[Array]:
         """A step that uses a queue has `stop_nodes().slot` as its last feed."""
-        if uses_queue:
+
+        def run(options: BorrowedBuffer | None, metadata: int | None) -> list[Array]:
+            def run_in_slot(slot: Array, on_stop: OnStop) -> list[Array]:
+                return step.run(self.pointer, [*arrays, slot], options, metadata, on_stop)
+
+            if not uses_queue:
+                return step.run(self.pointer, arrays, options, metadata, job.on_stop)
             assert self._stop_queues is not None
-            run = partial(self._stop_queues.run, job, step, arrays)
-        else:
-            run = partial(step.run, self.pointer, arrays, on_stop=job.on_stop)
+            return self._stop_queues.run(job, run_in_slot)
+
         return run(options, metadata) if self._link is None else self._run_remotely(job, options, metadata, run)
 
     def _call(self, job: Job, function: Callable[[], _T]) -> _T:
@@ -161,7 +168,7 @@ class NativeSession:
         """Ask for the wide pool if a run may need a queue to stop it. It cannot be added to an open session."""
         if self._target or self.wide_pool:
             return
-        loops, is_too_large = bool(op_types & kinds.LOOPS), largest_function_bytes > stop_checks.LARGEST_COPY_BYTES
+        loops, is_too_large = bool(op_types & kinds.LOOPS), largest_function_bytes > copies.LARGEST_COPY_BYTES
         if any(map(kinds.blocks, op_types)) or (loops and (is_too_large or not self._will_have_only_cpus())):
             self.wide_pool = _add_wide_pool(self._config, self._slot_count)
 
@@ -202,6 +209,11 @@ class NativeSession:
         self.plans.clear()
         self._graph = None
         defer(release_free_memory)  # after the graph, whose finalizer has just deferred freeing it
+
+
+def _run_control(step: Step, session: int, remote: bool, feeds: Sequence[Array], deadline: float | None) -> None:
+    # On this thread, since other runs may hold every thread of TensorFlow's pool.
+    step.run(session, feeds, with_deadline(None, deadline, 0) if remote else ON_THIS_THREAD)
 
 
 def _ops_and_largest_function(graph: Graph) -> tuple[set[str], int]:

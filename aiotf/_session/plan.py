@@ -12,13 +12,14 @@ from aiotf._program import kinds
 from aiotf._program.program import Program
 from aiotf._program.traits import Traits, traits_of
 from aiotf._session.native_session import NativeSession
-from aiotf._session.step import INLINE, ON_THIS_THREAD, USUAL_POOL, Step, stopped
-from aiotf._session.timer import run_within
+from aiotf._session.step import INLINE, ON_THIS_THREAD, USUAL_POOL, Step
 from aiotf._session.trace import with_users_names
 from aiotf._session.tuner import Tuner
-from aiotf._stopping import queue_nodes as stop_nodes
-from aiotf._stopping.checked_run import Checked, with_checks
+from aiotf._stopping import queue_nodes
+from aiotf._stopping.flag import stopped
+from aiotf._stopping.means import Means, StoppableRun, make_stoppable
 from aiotf._stopping.names import with_original_names
+from aiotf._stopping.timer import run_within
 from aiotf._util.messages import listing
 from aiotf._values import protos
 from aiotf._values.convert import check_shape, to_array
@@ -59,7 +60,7 @@ class RunOptions:
 
 
 class RunPlan:
-    """Stopping a run's job stops the run, through a flag (`checked_run.py`), a queue (`stop_nodes.py`) or both.
+    """Stopping a run's job stops the run, by the `Means` that the first run chooses.
 
     A plan holds addresses and not the graph, so that a closed session's callables keep nothing native alive.
     """
@@ -87,7 +88,7 @@ class RunPlan:
         self._traits: Traits | None = None
         # The first run sets these, and `_step` last.
         self._step: Step | None = None
-        self._blocks = self._uses_queue = self._times_itself = False
+        self._means = Means.NONE
         self._pool: int | None = None  # None leaves it to the tuners
         self._options: BorrowedBuffer | None = None
         self._tuners: dict[int, Tuner] = {}
@@ -103,7 +104,7 @@ class RunPlan:
         return self._traits
 
     def for_feeds(self, arrays: Sequence[Array]) -> "RunPlan":
-        """The plan that `run` would leave these to."""
+        """The plan that really runs these feeds. A subclass may leave some to another."""
         return self
 
     def run(self, job: Job, arrays: Sequence[Array], options: RunOptions | None = None) -> list[Array]:
@@ -115,7 +116,7 @@ class RunPlan:
             if self._pool is not None or options is not None:
                 results = self._run_untuned(job, step, arrays, options)
             else:
-                # The better place depends on the size of the work.
+                # Whether this thread or TensorFlow's pool is faster depends on the size of the first feed.
                 size_class = arrays[0].size.bit_length() >> 1 if arrays else 0
                 tuner = self._tuners.get(size_class) or self._tuners.setdefault(size_class, Tuner())
                 session = self.runtime.pointer
@@ -137,7 +138,7 @@ class RunPlan:
             # A caller that cancelled has left. One that still waits has lost its run to a close.
             return job.refusal()
         message = str(error)
-        if stop_nodes.PREFIX in message and "frames" in message:
+        if queue_nodes.PREFIX in message and "frames" in message:
             _, fetches, targets = self.elements()
             names = [*(fetch.name for fetch in fetches), *(target.name for target in targets)]
             return InvalidArgumentError(
@@ -153,7 +154,8 @@ class RunPlan:
             return self._run_step(job, step, arrays, self._options, None, 0)
         message = options.message
         if not message.inter_op_thread_pool and self._pool is not None:
-            unwatched = self._pool == INLINE and message.timeout_in_ms and not self._times_itself
+            # TensorFlow does not watch its timeout for a run on the calling thread.
+            unwatched = self._pool == INLINE and message.timeout_in_ms and self._means is not Means.FLAG_IN_LOOPS
             message.inter_op_thread_pool = self.runtime.wide_pool if unwatched else self._pool
         buffer = BorrowedBuffer(message.SerializeToString())
         if not options.wants_metadata:
@@ -173,14 +175,14 @@ class RunPlan:
         timeout_ms: int,
     ) -> list[Array]:
         runtime = self.runtime
-        if self._blocks:
+        if self.traits().blocks:
             job.expect_blocking()
-        if self._times_itself and (timeout_ms := timeout_ms or runtime.timeout_ms) > 0:
+        if self._means is Means.FLAG_IN_LOOPS and (timeout_ms := timeout_ms or runtime.timeout_ms) > 0:
             return run_within(timeout_ms, partial(step.run, runtime.pointer, arrays, options, metadata), job.on_stop)
-        return runtime.run(job, step, arrays, options, metadata, self._uses_queue)
+        return runtime.run(job, step, arrays, options, metadata, self._means is Means.QUEUE)
 
     def elements(self) -> RunElements:
-        """As they were given, and not their stoppable copies."""
+        """The feeds, fetches and targets as they were given, and not their stoppable copies."""
         store = self.runtime.graph._store
         return RunElements(
             [Output(Operation(store, port.operation), port.index) for port in self._feeds],
@@ -193,23 +195,16 @@ class RunPlan:
         runtime.open()
         for dtype in self._feed_dtypes:
             numpy_dtype(dtype)
-        traits, run = self.traits(), self.elements()
-        store = runtime.graph._store
-        # A new node fails every later run of a static session on this graph. Only a run that may never end is worth it.
-        may_add_nodes = not store.static_sessions or traits.loops or traits.blocks
-        checked = with_checks(store, run) if may_add_nodes and runtime.can_use_flag() else Checked(run)
-        run = checked.run
-        self._blocks = traits.blocks
-        self._uses_queue = runtime.takes_new_nodes and (traits.blocks or (traits.loops and checked.misses_loops))
-        self._times_itself = traits.loops and not checked.misses_loops and not traits.blocks
+        traits, run = self.traits(), StoppableRun(self.elements())
+        if runtime.takes_new_nodes:
+            run = make_stoppable(
+                runtime.graph._store, run.elements, traits, runtime.is_on_local_cpus(), runtime.stop_nodes
+            )
+        self._means = run.means
         self._pool = self._choose_pool(traits)
         if self._pool:
             self._options = BorrowedBuffer(protos.RunOptions(inter_op_thread_pool=self._pool).SerializeToString())
-        if self._uses_queue:
-            nodes = runtime.stop_nodes()
-            finisher = stop_nodes.finisher(nodes, run.fetches, run.targets)
-            run = run._replace(feeds=[*run.feeds, nodes.slot], targets=[*run.targets, nodes.watch, finisher])
-        self._step = Step(run.feeds, run.fetches, run.targets, checked.flag)
+        self._step = Step(*run.elements, run.flag)
         return self._step
 
     def _choose_pool(self, traits: Traits) -> int | None:
@@ -222,5 +217,5 @@ class RunPlan:
         if traits.loops:
             # A function may run as one kernel. A loop in it would keep an inline run from ever waiting on its queue.
             starts_waiting = runtime.can_run_inline and not traits.calls_functions
-            return INLINE if starts_waiting or self._times_itself else runtime.wide_pool
+            return INLINE if starts_waiting or self._means is Means.FLAG_IN_LOOPS else runtime.wide_pool
         return None if runtime.can_run_inline and (self._fetches or self._targets) else USUAL_POOL

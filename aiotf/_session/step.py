@@ -1,43 +1,20 @@
 """One TF_SessionRun, prepared: feeds in, fetches out, every tensor freed."""
 
 import ctypes
-from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Sequence
+from typing import Any
 
 from aiotf._graph.operation import Operation, Output
-from aiotf._stopping.checks import FLAG_TYPE, GO, STOP
+from aiotf._stopping.flag import GO, Flag, OnStop, stopped, unused_flags
 from aiotf._stopping.names import with_original_names
 from aiotf._values import protos
 from aiotf._values.dtypes import Array, DType
 from aiotf._values.tensors import adopt_tensor, delete_tensor, new_tensor, read_tensor
-from aiotf.errors import CancelledError, Error
 from aiotf.native import BorrowedBuffer, Port, check, thread_status, with_gil, without_gil
-
-# As `Job.on_stop`. Once it has returned, the callback that it was given before is not called any more.
-OnStop: TypeAlias = Callable[[Callable[[], object] | None], bool]
 
 # Values of RunOptions.inter_op_thread_pool.
 INLINE, USUAL_POOL = -1, 0
 ON_THIS_THREAD = BorrowedBuffer(protos.RunOptions(inter_op_thread_pool=INLINE).SerializeToString())
-
-
-class _Flag:
-    """The tensor that one run's checks read. TensorFlow reads a fed tensor in place, so they see a later write."""
-
-    def __init__(self) -> None:
-        self.tensor: int = with_gil.TF_AllocateTensor(FLAG_TYPE, None, 0, 4)
-        self.cell = ctypes.c_int32.from_address(with_gil.TF_TensorData(self.tensor))
-
-    def stop(self) -> None:
-        self.cell.value = STOP
-
-
-# They are never freed, since making one for each run slows a small model. There are as many as have run at once.
-_unused_flags: list[_Flag] = []
-
-
-def stopped() -> Error:
-    return CancelledError("The run was stopped.")
 
 
 class Step:
@@ -81,9 +58,9 @@ class Step:
                 tensors.append(new_tensor(array, dtype, label))
             if self._has_flag:
                 try:
-                    flag = _unused_flags.pop()
+                    flag = unused_flags.pop()
                 except IndexError:
-                    flag = _Flag()
+                    flag = Flag()
                 flag.cell.value = GO
                 if not on_stop(flag.stop):
                     raise stopped()
@@ -116,6 +93,6 @@ class Step:
         finally:
             if flag is not None:
                 on_stop(None)  # or a late stop would hit the flag's next run
-                _unused_flags.append(flag)
+                unused_flags.append(flag)
             for tensor in tensors:
                 delete_tensor(tensor)

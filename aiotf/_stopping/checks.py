@@ -10,13 +10,9 @@ Other forms do not survive TensorFlow's optimizer, or change what it does. It re
 result is unused. It inlines no function that has gained a stateful op. And it fuses no op that has a control input
 or an input of unknown shape, so the second kind is only for a loop's condition and for strings.
 
-A check also comes between a convolution's bias and a residual sum. TensorFlow would fuse the three into a oneDNN kernel
-that keeps the sum's buffers in fields of its own, so that two runs at once corrupt the heap.
-
 A function gets the flag as one more argument.
 """
 
-import hashlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -26,18 +22,14 @@ from aiotf._program.calls import function_attrs, functions_called_by
 from aiotf._program.program import Program, copy_of, new_node
 from aiotf._program.references import Reference, data_inputs, node_of
 from aiotf._stopping import sites
-from aiotf._stopping.names import STOP_PREFIX, check_name, copy_name
+from aiotf._stopping.copies import CannotCopy, can_copy
+from aiotf._stopping.flag import FLAG_TYPE
+from aiotf._stopping.names import FLAG, STOP_PREFIX, check_name, copy_name, digest
 from aiotf._util.toposort import needs_first
 from aiotf._values.dtypes import DType
 
-FLAG_TYPE = int(DType.int32)
-# They differ in one bit, so a check that reads the flag while it is written still sees one or the other.
-GO, STOP = -1, 2**31 - 1
-
-# A tensor is checked if so many heavy ops come before it. So a small model has no check, and nor have weights.
+# A tensor is checked only if two heavy ops come before it. So a small model has no check, and nor have weights.
 _DEEP = 2
-# A function is not copied if it is larger, which it can only be through weights that it holds as constants.
-LARGEST_COPY_BYTES = 32 << 20
 _FLAG_ARGUMENT, _FLAG_RESULT = "aiotf_stop_flag", "aiotf_stop_flag_out"
 
 # What a function is to its caller. A loop's two have the names of their attributes.
@@ -47,7 +39,6 @@ _Use: TypeAlias = Literal["call", "cond", "body"]
 class _Tensor(NamedTuple):
     depth: int  # the most heavy ops on one path to it, up to _DEEP
     is_leading: bool = False  # its maker is merged into a heavy op that takes it, so no check may come between
-    convolved: Literal["", "bare", "biased"] = ""  # TensorFlow may make it the output of a convolution's kernel
 
 
 class _Frame(NamedTuple):
@@ -68,7 +59,25 @@ class _Callee:
     copy: Any = None
 
 
-class Library:
+def with_checks(program: Program, roots: Sequence[str]) -> tuple[Program, bool]:
+    """The program with its checks, and whether some loop has none, as in a dataset's function.
+
+    `program` is left as it is. The result has the node FLAG if it has any check.
+    """
+    library = _Library(program)
+    graph = _CheckedNodes(library, program.nodes, FLAG, in_function=False)
+    graph.add_checks(roots)
+    if not graph.changed:
+        return program, graph.misses_loops
+    # A node inside a TF1 loop can be fetched only if feeds cut it off from the loop, and so from the flag.
+    if any(graph.frames[root] for root in roots):
+        raise CannotCopy("it fetches from inside a loop")
+    flag = {FLAG: new_node(FLAG, "Placeholder", dtype={"type": FLAG_TYPE}, shape={"shape": {}})}
+    nodes = program.nodes | graph.changed | graph.added | flag
+    return Program(nodes, program.functions | library.copies()), graph.misses_loops
+
+
+class _Library:
     """A program's functions. Each gets its checks once for each way in which it is called."""
 
     def __init__(self, program: Program) -> None:
@@ -92,22 +101,22 @@ class Library:
     def _add_checks(self, function: Any, use: _Use, arguments: tuple[_Tensor, ...]) -> _Callee:
         signature = function.signature
         results = [function.ret[arg.name] for arg in signature.output_arg]
-        body = Body(self, {node.name: node for node in function.node_def}, _FLAG_ARGUMENT, in_function=True)
+        body = _CheckedNodes(self, {node.name: node for node in function.node_def}, _FLAG_ARGUMENT, in_function=True)
         for position, (arg, tensor) in enumerate(zip(signature.input_arg, arguments, strict=True)):
             # A loop's variable may come from an earlier iteration, unless the body returns it as it is.
             varies = use == "body" and body.origin(results[position]).node != arg.name
             body.tensors[arg.name] = _Tensor(_DEEP) if varies else tensor
         body.add_checks(map(node_of, [*results, *function.control_ret.values()]))
         copy = None
-        if _can_copy(function):
-            copy = _copy_with_flag(function, copy_name(signature.name, _digest((use, arguments))), body, use)
+        if can_copy(function):
+            copy = _copy_with_flag(function, copy_name(signature.name, digest((use, arguments))), body, use)
         return _Callee([body.tensor(result) for result in results], bool(body.changed), body.misses_loops, copy)
 
 
-class Body:
+class _CheckedNodes:
     """The nodes of a graph or of one function. They are not written to: `changed` and `added` hold the result."""
 
-    def __init__(self, library: Library, nodes: Mapping[str, Any], flag: str, in_function: bool) -> None:
+    def __init__(self, library: _Library, nodes: Mapping[str, Any], flag: str, in_function: bool) -> None:
         self.changed: dict[str, Any] = {}
         self.added: dict[str, Any] = {}
         self.order: list[str] = []
@@ -149,7 +158,7 @@ class Body:
         return self._call_results.get(source) or self.tensors.get(source.node, _Tensor(_DEEP))
 
     def checked_anyhow(self, text: str, dtype: int, consumer: str) -> str:
-        """The same tensor, behind a check of the second kind."""
+        """The same tensor, behind the check that takes any rank: `ExpandDims` and `Squeeze`."""
         inputs = [text, self._flag_for(consumer)]
         wider = self._add(consumer, 0, "ExpandDims", inputs, T={"type": dtype}, Tdim={"type": FLAG_TYPE})
         return self._add(consumer, 1, "Squeeze", [wider], T={"type": dtype}, squeeze_dims={"list": {"i": [-1]}})
@@ -160,11 +169,7 @@ class Body:
         depth = max((tensor.depth for tensor in inputs), default=0)
         if op in sites.LEADING or sites.is_heavy(op):
             self._check_inputs(node, inputs)
-            if op in sites.LEADING:
-                return _Tensor(depth, True, inputs[0].convolved)
-            return _Tensor(min(depth + 1, _DEEP), convolved="bare" if op in sites.CONVOLUTIONS else "")
-        if op in sites.SUMS or op in sites.BEFORE_SUMS:
-            return self._visit_arithmetic(node, inputs, depth)
+            return _Tensor(depth, True) if op in sites.LEADING else _Tensor(min(depth + 1, _DEEP))
         if op in kinds.CALLS or op in kinds.BRANCHES or op in self._library.program.functions:
             return self._visit_call(node, inputs)
         if op in kinds.WHILES:
@@ -172,7 +177,7 @@ class Body:
             return _Tensor(_DEEP)
         if op in kinds.BACK_EDGES:
             return _Tensor(_DEEP)
-        if op == "ReadVariableOp":  # it follows a write through a control input
+        if op == "ReadVariableOp":  # it may wait for a write, which shows only among its control inputs
             return _Tensor(max(self.tensor(text).depth for text in node.input))
         if op in kinds.ENTERS:
             iterations = node.attr["parallel_iterations"].i if "parallel_iterations" in node.attr else 10
@@ -195,17 +200,6 @@ class Body:
         for position, dtype in sites.checkable_inputs(node, maker):
             if inputs[position].depth == _DEEP and not inputs[position].is_leading:
                 self._check(node, position, dtype)
-
-    def _visit_arithmetic(self, node: Any, inputs: Sequence[_Tensor], depth: int) -> _Tensor:
-        found = {tensor.convolved for tensor in inputs}
-        if node.op in sites.SUMS:
-            for position, tensor in enumerate(inputs):
-                if tensor.convolved == "biased" and node.attr["T"].type:  # a template leaves the type to its caller
-                    self._check(node, position, node.attr["T"].type)
-            return _Tensor(depth, convolved="biased" if "bare" in found else "")
-        if "biased" in found or ("bare" in found and node.op in ("BiasAdd", "Sub")):
-            return _Tensor(depth, convolved="biased")
-        return _Tensor(depth, convolved="bare" if "bare" in found else "")
 
     def _check(self, node: Any, position: int, dtype: int) -> None:
         text, flag = node.input[position], self._flag_for(node.name)
@@ -265,7 +259,7 @@ class Body:
         """The flag, taken into each TF1 loop that the consumer is in."""
         flag = self._flag
         for frame in self.frames.get(consumer, ()):
-            name = f"{STOP_PREFIX}enter/{_digest(frame.name)}"  # a frame's name may hold any character
+            name = f"{STOP_PREFIX}enter/{digest(frame.name)}"  # a frame's name may hold any character
             self.added[name] = new_node(
                 name,
                 "Enter",
@@ -290,24 +284,12 @@ class Body:
         return str(Reference(name, 0, self._output and ("band" if op == "MatrixBandPart" else "output")))
 
 
-def _digest(value: object) -> str:
-    return hashlib.sha256(repr(value).encode()).hexdigest()[:16]
-
-
-def _can_copy(function: Any) -> bool:
-    # The optimizer swaps a function that is meant for another device for one that is not, which takes no flag.
-    device = function.attr["api_preferred_device"].s if "api_preferred_device" in function.attr else b"CPU"
-    is_generic = bool(function.signature.attr)  # the types of its tensors may be left to its caller
-    is_too_large = function.ByteSize() > LARGEST_COPY_BYTES
-    return device == b"CPU" and not (is_generic or is_too_large or kinds.is_compiled(function))
-
-
 def _can_redirect(call: Any, callees: Iterable[_Callee]) -> bool:
     """XLA would read the flag only once, so what it compiles gets no checks."""
     return not kinds.is_compiled(call) and all(callee.copy is not None for callee in callees)
 
 
-def _copy_with_flag(function: Any, name: str, body: Body, use: _Use) -> Any:
+def _copy_with_flag(function: Any, name: str, body: _CheckedNodes, use: _Use) -> Any:
     copy = copy_of(function)
     signature = copy.signature
     signature.name = name

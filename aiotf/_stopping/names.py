@@ -1,5 +1,6 @@
 """The names in a stoppable run, and the way back from them to the user's."""
 
+import hashlib
 import re
 
 from aiotf._ops.hidden import HIDDEN_MARK, HIDDEN_PREFIX
@@ -14,8 +15,13 @@ _MARKS = re.compile(f"{HIDDEN_MARK}(copy|check)[0-9a-f]*|{HIDDEN_PREFIX}optimize
 
 
 def copy_name(name: str, variant: str = "") -> str:
-    """`variant` is hexadecimal. It tells apart the copies of one function."""
+    """`variant` is hexadecimal. It tells apart the copies of one node or function."""
     return f"{name}{HIDDEN_MARK}copy{variant}"
+
+
+def digest(value: object) -> str:
+    """A variant that stands for `value`."""
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:16]
 
 
 def check_name(consumer: str, number: int) -> str:

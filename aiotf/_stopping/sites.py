@@ -33,9 +33,6 @@ _HEAVY = re.compile(
 )
 
 CONVOLUTIONS = frozenset({"Conv2D", "Conv3D"})
-SUMS = frozenset({"Add", "AddV2", "AddN"})
-# The optimizer may take these for a convolution's bias, fold them into its weights, or remove them.
-BEFORE_SUMS = frozenset({"BiasAdd", "Sub", "Mul", "RealDiv"})
 _RESHAPING = IDENTITIES | {"Reshape", "ExpandDims", "Squeeze"}
 _FRACTIONS = {DType.float16, DType.bfloat16, DType.float32, DType.float64, DType.complex64, DType.complex128}
 # The optimizer infers shapes from the values of integer tensors, so those are checked only where they are operands.
@@ -65,7 +62,7 @@ def checkable_inputs(node: Any, maker: Maker) -> list[tuple[int, int]]:
 
 
 def _dtype(node: Any, position: int) -> int:
-    """0 in a function that leaves the type to its caller."""
+    """The type of a node's input, or 0 in a function that leaves the type to its caller."""
     spec = op_def(node.op)
     arg = spec.inputs[0 if node.op == "Einsum" else position]
     if not arg.type_attr:
@@ -81,7 +78,7 @@ def _length_of_constant(node: Any) -> int:
 
 
 def _is_merged(node: Any, position: int, maker: Maker) -> bool:
-    """The merges other than that of a leading op."""
+    """Whether the optimizer may merge the node with what comes before this input, other than a LEADING op."""
 
     def op_behind(text: str, through: frozenset[str]) -> str:
         return str(getattr(maker(text, through), "op", ""))

@@ -8,7 +8,7 @@ import pytest
 import aiotf
 from aiotf import errors
 from aiotf._session.trace import RunMetadata
-from aiotf._stopping import checks, sites
+from aiotf._stopping import copies, means, sites
 from aiotf._values import protos
 from aiotf.native import call_for_bytes, without_gil
 from tests.support import FOR_EVER, calls, run_python, until_in_tensorflow
@@ -129,7 +129,7 @@ async def test_a_check_has_a_kernel_for_every_type_that_it_takes(dtype):
 
 
 async def test_weights_are_not_copied(monkeypatch):
-    monkeypatch.setattr(checks, "LARGEST_COPY_BYTES", 1 << 19)
+    monkeypatch.setattr(copies, "LARGEST_COPY_BYTES", 1 << 19)
     graph = aiotf.Graph()
     x, weights = graph.placeholder("float32", [None, 512]), graph.constant(np.eye(512, dtype=np.float32))
     holds_them = graph.op(graph.to_function("holds_them", x, chain(x, weights)), x)
@@ -220,3 +220,35 @@ async def test_only_a_graph_that_can_block_starts_the_wide_pool(exports):
         asyncio.run(main())
     """
     assert int(run_python(source, exports).stdout) >= 40
+
+
+def residual_block(graph):
+    """The sum is in a function, and its convolution and bias in the graph."""
+    x = graph.placeholder("float32", [None, 4, 4, 2])
+    kernel, y = graph.constant(np.ones((1, 1, 2, 2), np.float32)), x
+    for _ in range(3):
+        y = graph.op("BiasAdd", graph.op("Conv2D", y, kernel, strides=[1] * 4, padding="SAME"), [1.0, 2.0])
+    left, right = (graph.placeholder("float32", [None, 4, 4, 2]) for _ in range(2))
+    return x, graph.op(graph.to_function("add", [left, right], left + right), y, x)
+
+
+@pytest.mark.parametrize(
+    ("broken", "logged"),
+    [(None, None), ("with_checks", "cannot be stopped between its ops"), ("with_guards", "not guarded against oneDNN")],
+)
+async def test_the_residual_guard_and_the_checks_each_outlive_a_failure_of_the_other(
+    monkeypatch, caplog, broken, logged
+):
+    if broken:
+        monkeypatch.setattr(means, broken, lambda *args: {}["a bug"])
+    graph = aiotf.Graph()
+    x, y = residual_block(graph)
+    async with aiotf.Session(graph) as session:
+        keep_graphs = b"\x28\x01"  # RunOptions.output_partition_graphs
+        result, metadata = await session.run_with_metadata(y, {x: np.zeros((1, 4, 4, 2))}, options=keep_graphs)
+    assert result[0, 0, 0].tolist() == [10, 11]
+    assert (b"\x12\x15DebugGradientIdentity" in metadata, has_checks(graph)) == (
+        broken != "with_guards",
+        broken != "with_checks",
+    )
+    assert [logged in line and "a bug" in line for line in caplog.messages] == [True] * bool(broken)

@@ -13,7 +13,7 @@ from aiotf._core.job import unfinished_jobs
 from aiotf._program.program import Program
 from aiotf._session import native_session
 from aiotf._session.step import Step
-from aiotf._stopping import checks
+from aiotf._stopping import copies
 from aiotf._values import protos
 from tests.support import FOR_EVER, calls, run_python, run_tensorflow, until, until_in_tensorflow
 
@@ -222,7 +222,7 @@ async def test_loops_that_no_flag_reaches_stop_although_they_outnumber_the_usual
     if cause == "a GPU":
         monkeypatch.setattr(native_session, "_has_only_cpus", lambda session: False)
     else:
-        monkeypatch.setattr(checks, "LARGEST_COPY_BYTES", 0)
+        monkeypatch.setattr(copies, "LARGEST_COPY_BYTES", 0)
     answers = pickle.loads((programs / "answers.pickle").read_bytes())
     config = protos.ConfigProto(inter_op_parallelism_threads=1, use_per_session_threads=True)
     async with await aiotf.Model.load(programs / "programs", config=config) as model:

@@ -10,8 +10,8 @@ import pytest
 import aiotf
 from aiotf._core.job import unfinished_jobs
 from aiotf._eager.cancel import Canceller
-from aiotf._session.stop_queues import StopQueues
 from aiotf._stopping import waiting_runs
+from aiotf._stopping.queues import StopQueues
 from tests.support import calls, until
 
 pytestmark = pytest.mark.anyio
@@ -158,7 +158,7 @@ async def test_a_put_right_after_a_cancelled_get_does_not_overtake_the_stop(wher
 
     monkeypatch.setattr(StopQueues, "_send_stop", delayed(StopQueues._send_stop))
     monkeypatch.setattr(Canceller, "cancel", delayed(Canceller.cancel))
-    monkeypatch.setattr("aiotf._session.stop_queues._STOP_SECONDS", 60)
+    monkeypatch.setattr("aiotf._stopping.queues._STOP_SECONDS", 60)
     async with opened(where) as (make, prepare), calls() as start:
         queue = await make("FIFOQueueV2", shapes=[[]], **INTS)
         get, put = prepare("QueueDequeueV2", queue, **INTS), prepare("QueueEnqueueV2", queue, [7])

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable
 
-from aiotf._session.step import OnStop
+from aiotf._stopping.flag import OnStop
 from aiotf._values.dtypes import Array
 from aiotf.errors import DeadlineExceededError, Error
 

@@ -1,4 +1,4 @@
-"""Lends the queues of `stop_nodes.py` to one session's runs, and sends their stops."""
+"""Lends the queues of `queue_nodes.py` to one session's runs, and sends their stops."""
 
 import contextlib
 import threading
@@ -10,38 +10,34 @@ import numpy as np
 
 from aiotf._core.job import Job, JobSet
 from aiotf._core.threads import chore
-from aiotf._session.remote import with_deadline
-from aiotf._session.step import ON_THIS_THREAD, Step, stopped
-from aiotf._stopping.queue_nodes import StopNodes
+from aiotf._stopping.flag import OnStop, stopped
 from aiotf._stopping.waiting_runs import WaitingRuns
 from aiotf._values.dtypes import Array
 from aiotf.errors import DeadlineExceededError, UnavailableError
-from aiotf.native import BorrowedBuffer
 
 # How long a stop may take to arrive.
 _STOP_SECONDS = 1.0
 
 
 class StopQueues:
-    """`owner` keeps the session alive while a stop is being sent."""
+    """`control` runs `StopNodes.control` on a slot, stops and clear, by a deadline. `owner` is not freed meanwhile."""
 
-    def __init__(self, session: int, nodes: StopNodes, slots: int, owner: JobSet, remote: bool) -> None:
-        self._session = session
+    def __init__(
+        self, control: Callable[[Sequence[Array], float | None], object], slots: int, owner: JobSet, remote: bool
+    ) -> None:
+        self._control = control
         self._owner = owner
         self._remote = remote
-        self._control = Step([nodes.slot, nodes.stops, nodes.clear], [], nodes.control)
         # Only a running job holds a slot, so one is always free, unless jobs have left remote calls behind.
         self._free_slots = [np.array(slot, np.int32) for slot in range(slots)]
-        # Those whose queue may hold a token, or has yet to be stored where runs look it up.
+        # The slots whose queue may hold a token, or has yet to be stored where runs look it up.
         self._stale_slots = set(range(slots))
         self._waiting_runs = WaitingRuns()
-        # For each run that is being stopped: its end, and until when others wait for that.
+        # For each run that is being stopped: the event of its end, and the time until which new runs wait for it.
         self._stopping: dict[threading.Event, float] = {}
 
-    def run(
-        self, job: Job, step: Step, arrays: Sequence[Array], options: BorrowedBuffer | None, metadata: int | None
-    ) -> list[Array]:
-        """Run a step whose last feed is the slot. Stopping the job stops it."""
+    def run(self, job: Job, run_in_slot: Callable[[Array, OnStop], list[Array]]) -> list[Array]:
+        """Make a run that is fed its slot. Stopping the job stops it."""
         # A cancelled caller resumes before its run has stopped. What it puts next must not go to that run.
         for ending, limit in self._stopping.copy().items():
             ending.wait(limit - monotonic())
@@ -67,7 +63,7 @@ class StopQueues:
                 self._stale_slots.discard(int(slot))
             if not on_stop(None):
                 raise stopped()
-            run = partial(step.run, self._session, [*arrays, slot], options, metadata, on_stop)
+            run = partial(run_in_slot, slot, on_stop)
             results = run() if self._remote else self._waiting_runs.call(run)
             succeeded = True
             return results
@@ -89,6 +85,4 @@ class StopQueues:
                     return
 
     def _run_control(self, slot: Array, stops: int, clear: int, deadline: float | None) -> None:
-        # On this thread, since other runs may hold every thread of TensorFlow's pool.
-        options = with_deadline(None, deadline, 0) if self._remote else ON_THIS_THREAD
-        self._control.run(self._session, [slot, np.array(stops, np.int32), np.array(clear, np.int32)], options)
+        self._control([slot, np.array(stops, np.int32), np.array(clear, np.int32)], deadline)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from aiotf._graph.operation import Operation, Output
+from aiotf._session.subnormals import SavedState, flush_and_restore
 from aiotf._stopping.flag import GO, Flag, OnStop, stopped, unused_flags
 from aiotf._stopping.names import with_original_names
 from aiotf._values import protos
@@ -40,6 +41,7 @@ class Step:
         self._fetch_ports = (Port * len(fetches))(*(fetch._port for fetch in fetches))
         self._targets = (ctypes.c_void_p * len(targets))(*(target._pointer for target in targets))
         self._input_count, self._output_count, self._target_count = len(fed), len(fetches), len(targets)
+        self._flush_subnormals, self._restore_subnormals = flush_and_restore()
         self._new_inputs = ctypes.c_void_p * len(fed)
         self._new_outputs = ctypes.c_void_p * len(fetches)
 
@@ -69,20 +71,25 @@ class Step:
                 inputs = self._new_inputs(*tensors)
             outputs = self._new_outputs()
             status = thread_status()
-            without_gil.TF_SessionRun(
-                session,
-                options,
-                self._feed_ports,
-                inputs,
-                self._input_count,
-                self._fetch_ports,
-                outputs,
-                self._output_count,
-                self._targets,
-                self._target_count,
-                metadata,
-                status,
-            )
+            # Only for the run itself: converting feeds, and users' functions on this worker, keep their subnormals.
+            self._flush_subnormals(saved := SavedState())
+            try:
+                without_gil.TF_SessionRun(
+                    session,
+                    options,
+                    self._feed_ports,
+                    inputs,
+                    self._input_count,
+                    self._fetch_ports,
+                    outputs,
+                    self._output_count,
+                    self._targets,
+                    self._target_count,
+                    metadata,
+                    status,
+                )
+            finally:
+                self._restore_subnormals(saved)
             fetched: list[Any] = outputs[:]
             for tensor in fetched:
                 if tensor:

@@ -38,7 +38,7 @@ def main() -> int:
 
 
 def _occupy_closed_streams() -> None:
-    """Or a file that is opened later would get the number of one, and with it whatever TensorFlow prints."""
+    """If descriptor 0, 1 or 2 stayed closed, the next file to be opened would get it, and what TensorFlow prints."""
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
         pass
     os.close(descriptor)
@@ -52,7 +52,7 @@ def _flush() -> None:
 
 
 def _discard_output() -> None:
-    """Or Python would fail again when it flushes at exit."""
+    """Points standard output at the null device, so that Python does not fail again when it flushes at exit."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
 
 

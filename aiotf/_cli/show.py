@@ -5,6 +5,8 @@ import asyncio
 
 from aiotf import Error, TensorSpec
 from aiotf._cli.opening import open_model
+from aiotf._model.lookup import find_signature
+from aiotf._util.messages import shape_text
 from aiotf._util.terminal import one_line
 from aiotf.errors import FailedPreconditionError, UnimplementedError
 
@@ -40,15 +42,13 @@ async def _show(flags: argparse.Namespace) -> list[Error]:
                 for key, spec in specs.items():
                     print(f"  {role} {one_line(key)}: {_describe(spec)}")
             try:
-                async with model.map((), signature=name):  # checks the signature and runs nothing
-                    pass
+                find_signature(model, name)
             except Error as diagnosis:
                 diagnoses.append(diagnosis)
     return diagnoses
 
 
 def _describe(spec: TensorSpec) -> str:
-    sizes = ", ".join("any" if size is None else str(size) for size in spec.shape or ())
-    shape = "of any shape" if spec.shape is None else f"[{sizes}]"
+    shape = "of any shape" if spec.shape is None else shape_text(spec.shape)
     default = "" if spec.default is None else f", default {one_line(str(spec.default))}"
     return f"{spec.dtype} {shape}{default}"

@@ -10,12 +10,15 @@ import numpy as np
 
 from aiotf._values.dtypes import Array
 
+# A value for each row: in a list, if their shapes differ or some are left out.
+Values = Array | list[Any]
+
 
 class Column(Protocol):
     def first_null(self) -> int | None: ...
 
     def lengths(self) -> Array | None:
-        """Of its lists, or None if it holds single values."""
+        """The length of each of its lists, or None if it holds single values."""
 
     def flatten(self) -> "Column":
         """The items of its lists, one after another."""
@@ -156,39 +159,26 @@ class _PolarsColumn:
 
 class _ArrowColumn:
     def __init__(self, array: Any) -> None:
-        self._arrow = arrow = sys.modules["pyarrow"]
-        if isinstance(array, arrow.ChunkedArray):
-            array = array.chunk(0) if array.num_chunks == 1 else array.combine_chunks()
-        if isinstance(array, arrow.DictionaryArray):
-            array = array.dictionary_decode()
-        elif isinstance(array, arrow.FixedShapeTensorArray) and len(array) and not array.null_count:
-            array = self._as_nested_lists(array)
-        self._array = array
+        from aiotf._formats import arrow_cells
 
-    def _as_nested_lists(self, tensors: Any) -> Any:
-        shape, items = tensors.type.shape, tensors.storage.flatten()
-        order = tensors.type.permutation  # in which the stored axes are meant to be read
-        if order and order != sorted(order):
-            places = np.arange(len(items)).reshape(-1, *shape).transpose(0, *[axis + 1 for axis in order])
-            shape, items = places.shape[1:], items.take(places.ravel())
-        for size in reversed(shape):
-            items = self._arrow.FixedSizeListArray.from_arrays(items, size)
-        return items
+        self._array = arrow_cells.plain(array)
+        self._holds_lists = arrow_cells.is_list(self._array.type)
 
     def first_null(self) -> int | None:
         return _first(self._array.is_null().to_numpy(zero_copy_only=False)) if self._array.null_count else None
 
     def lengths(self) -> Array | None:
-        array = self._array
-        if isinstance(array, self._arrow.FixedSizeListArray):
-            return np.full(len(array), array.type.list_size)
-        return array.value_lengths().to_numpy() if hasattr(array.type, "value_field") else None
+        if hasattr(self._array.type, "list_size"):
+            return np.full(len(self._array), self._array.type.list_size)
+        return self._array.value_lengths().to_numpy() if self._holds_lists else None
 
     def flatten(self) -> Column:
         return _ArrowColumn(self._array.flatten())
 
     def values(self) -> Any:
-        array, types = self._array, self._arrow.types
+        array, types = self._array, sys.modules["pyarrow"].types
+        if types.is_map(array.type):  # Its pairs would pass for rows of two numbers.
+            return [dict(pairs) for pairs in array.to_pylist()]
         is_plain = types.is_integer(array.type) or types.is_floating(array.type)
         return array.to_numpy() if is_plain else array.to_pylist()
 

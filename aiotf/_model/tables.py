@@ -41,7 +41,8 @@ class _Block:
     def __init__(self, table: Table, start: int, stop: int) -> None:
         self.start, self.stop = start, stop
         self._table = table
-        # For which signature it was read, and what came of that. Workers that race only read it twice.
+        # The specs that the rows were last read for, and their inputs, or None if they cannot be read together.
+        # It needs no lock: two workers that race only read the rows twice.
         self._read: tuple[object, dict[str, Array] | None] = (None, None)
 
     def row_inputs(self, index: int, specs: Mapping[str, Spec], bare_name: str | None) -> dict[str, Array]:

@@ -9,10 +9,12 @@ from typing import NamedTuple
 import numpy as np
 
 from aiotf import DType, Error, TensorSpec
+from aiotf._formats.columns import Values
 from aiotf._formats.json_tensors import bare_input, brief
 from aiotf._program.examples import Feature
 from aiotf._scoring import examples
-from aiotf._scoring.records import Batch, Column, Columns, stack_neighbours
+from aiotf._scoring.records import Columns, RowBatch, stack_neighbours
+from aiotf._util.messages import listing
 from aiotf._values.dtypes import Shape
 from aiotf.errors import InvalidArgumentError
 
@@ -36,13 +38,13 @@ class Slot(NamedTuple):
     fields: tuple[int, ...]
 
 
-class Binding(NamedTuple):
+class FieldBinding(NamedTuple):
     slots: list[Slot]
     as_example: bool
 
 
 @dataclass(frozen=True)
-class Binder:
+class FieldBinder:
     inputs: Mapping[str, TensorSpec]
     features: Mapping[str, Feature]
     chosen: Mapping[str, Sequence[str]]  # --input
@@ -55,13 +57,13 @@ class Binder:
         for name, fields in self.chosen.items():
             index = find(name, known)
             if index is None:
-                raise InvalidArgumentError(f"--input names {brief(name)}, but the signature takes {_listing(known)}.")
+                raise InvalidArgumentError(f"--input names {brief(name)}, but the signature takes {listing(known)}.")
             chosen[known[index]] = fields
         object.__setattr__(self, "chosen", chosen)
         # Records with fields of their own, as in JSON Lines, nearly always repeat the names of the last.
         object.__setattr__(self, "bind", functools.lru_cache(64)(self.bind))
 
-    def feeding(self, field: str, what: str) -> "Binder":
+    def feeding(self, field: str, what: str) -> "FieldBinder":
         """For a format whose records are one string each: unless --input says otherwise, it feeds the only input."""
         if self.chosen:
             return self
@@ -72,14 +74,14 @@ class Binder:
             name = bare_input(self.inputs)
         except InvalidArgumentError:
             raise InvalidArgumentError(
-                f"{what} can feed only one input, but the signature takes {_listing(list(self.inputs))}. "
+                f"{what} can feed only one input, but the signature takes {listing(list(self.inputs))}. "
                 f"Pass --input NAME={field}, or another --format."
             ) from None
         if self.inputs[name].dtype is not DType.string:
             raise InvalidArgumentError(f"{what} can feed only a string, but {name!r} is {self.inputs[name].dtype}.")
         return dataclasses.replace(self, chosen={name: [field]}, features={})
 
-    def bind(self, fields: tuple[str, ...]) -> Binding:
+    def bind(self, fields: tuple[str, ...]) -> FieldBinding:
         """A field that is named after the input itself holds examples that are already serialized."""
         as_example = bool(self.features) and not any(
             name not in self.features and (name in self.chosen or find(name, fields) is not None)
@@ -104,22 +106,22 @@ class Binder:
             slots.append(Slot(name, dtype, shape, as_example and not required, found))
         if wanted and fields and not slots:
             raise _nothing_for(list(wanted), fields)
-        return Binding(slots, as_example)
+        return FieldBinding(slots, as_example)
 
-    def inputs_of(self, binding: Binding, values: Columns) -> Columns:
+    def inputs_of(self, binding: FieldBinding, values: Columns) -> Columns:
         """One record's inputs, from the values of its slots."""
         if not binding.as_example:
             return values
         return {bare_input(self.inputs): np.array(examples.encode(values, self.features), object)}
 
     def batches(
-        self, binding: Binding, columns: Mapping[str, Column], count: int, errors: dict[int, str]
-    ) -> list[Batch]:
+        self, binding: FieldBinding, columns: Mapping[str, Values], count: int, errors: dict[int, str]
+    ) -> list[RowBatch]:
         """From a column for each slot. It leaves out the records in `errors`, and may add to those."""
         rows = [row for row in range(count) if row not in errors] if errors else range(count)
         arrays = {name: column for name, column in columns.items() if isinstance(column, np.ndarray)}
         if len(arrays) == len(columns) and not binding.as_example:
-            good = Batch(rows, {name: array[rows] for name, array in arrays.items()} if errors else arrays)
+            good = RowBatch(rows, {name: array[rows] for name, array in arrays.items()} if errors else arrays)
             return good.cut(self.batch_size)
         records = []
         for row in rows:
@@ -138,24 +140,19 @@ def find(name: str, fields: Sequence[str], taken: Collection[str] = ()) -> int |
         loose = name.strip().casefold()
         matches = [i for i, field in enumerate(fields) if field.strip().casefold() == loose and field not in taken]
     if len(matches) > 1:
-        raise InvalidArgumentError(f"{brief(name)} could be any of {_listing([fields[i] for i in matches])}.")
+        raise InvalidArgumentError(f"{brief(name)} could be any of {listing([fields[i] for i in matches])}.")
     return matches[0] if matches else None
 
 
 def require(name: str, fields: Sequence[str], flag: str) -> int:
     index = find(name, fields)
     if index is None:
-        raise InvalidArgumentError(f"{flag} names {brief(name)}, which is not among {_listing(fields)}.")
+        raise InvalidArgumentError(f"{flag} names {brief(name)}, which is not among {listing(fields)}.")
     return index
 
 
 def _nothing_for(names: Sequence[str], fields: Sequence[str]) -> InvalidArgumentError:
     return InvalidArgumentError(
-        f"The model needs {_listing(names)}, which is not among {_listing(fields)}. "
+        f"The model needs {listing(names)}, which is not among {listing(fields)}. "
         f"Say what feeds it, as in --input {names[0]}=a,b."
     )
-
-
-def _listing(names: Sequence[str]) -> str:
-    rest = f" and {len(names) - 12:,} more" if len(names) > 12 else ""
-    return ", ".join(map(brief, names[:12])) + rest if names else "no names at all"

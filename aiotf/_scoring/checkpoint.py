@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from aiotf._scoring.folders import files_in
-from aiotf._scoring.read.source import Source
+from aiotf._scoring.read.source import InputFile, files_in
 from aiotf.errors import FailedPreconditionError
 
 VERSION = 1
 # These say where things are, or how to start, and change no result.
 _FREE_FLAGS = ("path", "source", "output", "resume")
+_MODEL_FILES = ("saved_model.pb", f"variables{os.sep}", f"assets{os.sep}")
 _START_OVER = "Leave out --resume to start over."
 
 
@@ -28,7 +28,7 @@ class Identity:
     flags: Mapping[str, Any]
 
     @classmethod
-    def of(cls, source: Source, model: Path, flags: Mapping[str, Any]) -> "Identity":
+    def of(cls, source: InputFile, model: Path, flags: Mapping[str, Any]) -> "Identity":
         """A flag that is off is left out, so that a later release can add flags and still resume this job.
 
         For that, a new flag's default must be None or False.
@@ -39,7 +39,7 @@ class Identity:
             if name not in _FREE_FLAGS and value not in (None, False, [], {})
         }
         # The input and the output may lie in the model's folder, whose other files are none of the model's.
-        names = [name for name in files_in(str(model)) if _is_part_of_model(name)] if model.is_dir() else [""]
+        names = [name for name in files_in(str(model)) if name.startswith(_MODEL_FILES)] if model.is_dir() else [""]
         inputs = _fingerprint(source.label, source.files) if source.files else _digest([("", source.status())])
         return cls(inputs, _fingerprint(str(model), names), given)
 
@@ -80,10 +80,6 @@ def read(path: Path, identity: Identity) -> Progress:
     return progress
 
 
-def _is_part_of_model(name: str) -> bool:
-    return name.startswith(("saved_model.pb", f"variables{os.sep}", f"assets{os.sep}"))
-
-
 def _fingerprint(folder: str, names: Iterable[str]) -> str:
     def status(path: Path) -> os.stat_result:
         return path.stat() if path.exists() else path.lstat()
@@ -92,7 +88,7 @@ def _fingerprint(folder: str, names: Iterable[str]) -> str:
 
 
 def _digest(files: Iterable[tuple[str, os.stat_result]]) -> str:
-    """Of names, sizes and times, since reading the contents could take as long as the job."""
+    """It hashes names, sizes and times, since reading the contents could take as long as the job."""
     digest = hashlib.sha256()
     for name, status in files:
         digest.update(b"%b\0%d\0%d\0" % (os.fsencode(name), status.st_size, status.st_mtime_ns))

@@ -1,128 +1,96 @@
-"""Takes blocks from a reader through the model to the output, and saves the progress as it goes."""
+"""One scoring job: how its flags put a reader, the model and a writer together."""
 
-import asyncio
-import bisect
+import argparse
 import contextlib
-import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from time import monotonic
-from typing import NamedTuple
+import os
+import stat
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
-import anyio
-
-from aiotf import Error, Executor
-from aiotf._scoring.checkpoint import Progress
-from aiotf._scoring.output import File, Stream
-from aiotf._scoring.records import Batch, Block, Chunk, Columns, Results
-from aiotf._scoring.scoring import Scorer
-from aiotf._scoring.write import Writer
-from aiotf._util.terminal import one_line
+from aiotf import Batching, Model, Signature
+from aiotf._formats.json_tensors import brief, require_input
+from aiotf._model.lookup import find_signature
+from aiotf._scoring import read, write
+from aiotf._scoring.binding import FieldBinder
+from aiotf._scoring.checkpoint import Identity, Progress
+from aiotf._scoring.examples import parsed_features
+from aiotf._scoring.output import is_stream, open_output
+from aiotf._scoring.pipeline import Pipeline, ShowProgress, Work, work_after
+from aiotf._scoring.read.source import open_source
+from aiotf._scoring.records import ResultNames
+from aiotf._scoring.scorer import USUAL_BATCH_SIZE, Scorer, default_batch_size
 from aiotf.errors import InvalidArgumentError
 
-# Results are written at the end of a block, and sooner if they take this long or grow this large.
-_WRITE_SECONDS = 0.2
-_WRITE_BYTES = 2 << 20
-_SAVE_SECONDS = 1.0
+
+class ScoringJob(contextlib.ExitStack):
+    """It opens the input and the output at once, so that a mistyped name does not wait for TensorFlow to load.
+
+    Inside a `with` block, load the model with `batching`, await `score`, and then call `output.finish`, which blocks.
+    `chosen` and `pads` are the values of --input and --pad, by name.
+    """
+
+    def __init__(self, flags: argparse.Namespace, chosen: Mapping[str, list[str]], pads: Mapping[str, Any]) -> None:
+        super().__init__()
+        self._flags, self._chosen, self._pads = flags, chosen, pads
+        input_format, output_format = read.format_of(flags.source, flags.format), write.format_of(flags.output)
+        self._keep = _fields_to_keep(flags, input_format, output_format)
+        self._reader, self._make_writer = read.reader_of(input_format), write.writer_of(output_format)
+        self.batching = None
+        if pads or flags.assume_independent:
+            most = flags.max_batch_size or USUAL_BATCH_SIZE
+            self.batching = Batching(most, pad_values=pads, assume_independent=flags.assume_independent)
+        with contextlib.ExitStack() as stack:
+            self._source = source = stack.enter_context(open_source(flags.source, flags.output))
+            self._is_resumable = source.path is not None and not source.is_pipe and not is_stream(flags.output)
+            self._check_files()
+            self.output = stack.enter_context(open_output(flags.output))
+            self.push(stack.pop_all())
+
+    async def score(
+        self, model: Model, progress_bar: Callable[[Progress], contextlib.AbstractContextManager[ShowProgress]]
+    ) -> Progress:
+        flags, records_errors = self._flags, self._flags.on_error == "record"
+        name, signature = find_signature(model, flags.signature)
+        for padded in self._pads:
+            require_input(padded, signature.inputs)
+        size = self.batching.max_size if self.batching else flags.max_batch_size or default_batch_size(signature)
+        features = parsed_features(model, signature)
+        binder = FieldBinder(signature.inputs, features, self._chosen, self._keep, size)
+        writer = self._make_writer(_result_names(self._keep, signature, records_errors), signature.outputs)
+        identity = Identity.of(self._source, model.path, vars(flags)) if self._is_resumable else None
+        progress = self.output.start(writer, identity, flags.resume)
+        scorer = Scorer(model, name, size, bool(self._pads), progress.row_outputs)
+        with progress_bar(progress) as show:
+            pipeline = Pipeline(self._source.label, scorer, writer, self.output, progress, records_errors, show)
+            await pipeline.run(self._work(binder, progress.records))
+        return progress
+
+    def _work(self, binder: FieldBinder, written: int) -> Iterator[Work]:
+        with read.naming(self._source):
+            yield from work_after(self._reader(self._source, binder), written)
+
+    def _check_files(self) -> None:
+        output, status = self._flags.output or "-", self._source.status()
+        is_file = stat.S_ISREG(status.st_mode) and not is_stream(output) and os.path.exists(output)
+        if is_file and os.path.samestat(status, os.stat(output)):
+            raise InvalidArgumentError(f"The output {output} would replace the input. Give it another name.")
+        if self._flags.resume and not self._is_resumable:
+            raise InvalidArgumentError("--resume needs a file or a folder as the input, and a file after -o.")
 
 
-class Work(NamedTuple):
-    block: Block
-    start: int  # the records before this one were written by an earlier run
-    total: int | None  # an estimate of the records in the whole input
+def _fields_to_keep(flags: argparse.Namespace, input_format: str, output_format: str) -> list[str]:
+    if output_format in write.ARRAY_FORMATS:
+        if flags.keep or flags.on_error == "record":
+            flag = "--keep" if flags.keep else "--on-error record"
+            raise InvalidArgumentError(f"{flag} needs an output with named columns: .jsonl, .csv or .parquet.")
+        return []
+    return list(dict.fromkeys(flags.keep or (["path"] if input_format == "files" else [])))
 
 
-def work_after(chunks: Iterator[Chunk], written: int) -> Iterator[Work]:
-    count = 0
-    for chunk in chunks:
-        count += chunk.size
-        if count > written:
-            start = max(0, written - (count - chunk.size))
-            yield Work(chunk.decode(), start, round(count / chunk.done) if chunk.done else None)
-
-
-@dataclass
-class Job:
-    label: str
-    scorer: Scorer
-    writer: Writer
-    output: Stream | File
-    progress: Progress  # it matches the output at every `await`
-    records_errors: bool
-    show: Callable[[int | None], None]
-    _saved_at: float = -math.inf
-
-    async def run(self, work: Iterator[Work]) -> None:
-        """The next block is read and checked while the model runs on this one."""
-        self._threads = threads = Executor(workers=2)
-        reading = asyncio.create_task(self._prepare(work))
-        try:
-            while (current := await reading) is not None:
-                reading = asyncio.create_task(self._prepare(work))
-                await self._score(*current)
-        except asyncio.CancelledError:
-            self.output.save(self.progress)
-            raise
-        finally:
-            reading.cancel()
-            with anyio.CancelScope() as scope:
-                scope.cancel()  # or closing would wait for a read of a silent pipe
-                await threads.aclose()
-        if self.writer.convert:  # which takes a while, and may be interrupted too
-            self.output.save(self.progress)
-
-    async def _prepare(self, work: Iterator[Work]) -> tuple[Work, int, list[Batch]] | None:
-        """The next block, the position at which the job stops or the block ends, and the calls up to there."""
-        found = await self._threads.run(next, work, None)
-        if found is None:
-            return None
-        block, start, _ = found
-        stop = len(block) if self.records_errors else min(block.errors, default=len(block))
-        batches = [batch.only(slice(bisect.bisect_left(batch.rows, stop))) for batch in block.batches]
-        return found, stop, await self.scorer.calls_for([batch for batch in batches if batch.rows], start)
-
-    async def _score(self, work: Work, stop: int, calls: list[Batch]) -> None:
-        block, start, total = work
-        failure: type[Error] = InvalidArgumentError
-        pending: list[Columns] = []
-        size, since = 0, monotonic()
-        async with contextlib.aclosing(self.scorer.score(calls)) as answers:
-            async for rows, outputs in answers:
-                if rows[-1] < start:
-                    continue
-                if not isinstance(outputs, Error):
-                    written = bisect.bisect_left(rows, start)
-                    pending.append({name: array[written:] for name, array in outputs.items()})
-                    size += sum(array.nbytes for array in outputs.values())
-                else:
-                    block.errors[rows[0]] = str(outputs)
-                    if not self.records_errors:
-                        stop, failure = rows[0], type(outputs)
-                        break
-                if size >= _WRITE_BYTES or monotonic() - since >= _WRITE_SECONDS:
-                    await self._write(block, range(start, rows[-1] + 1), pending, total)
-                    start, pending, size, since = rows[-1] + 1, [], 0, monotonic()
-        if start < stop:
-            await self._write(block, range(start, stop), pending, total)
-        if stop < len(block):
-            raise failure(f"{self.label}, {_describe(block, stop)}")
-
-    async def _write(self, block: Block, rows: range, outputs: list[Columns], total: int | None) -> None:
-        errors = {row - rows.start: _describe(block, row) for row in block.errors if row in rows}
-        kept = {name: column[rows.start : rows.stop] for name, column in block.kept.items()}
-        data = self.writer.encode(Results(len(rows), kept, outputs, errors))
-        await self.output.append(data, self._threads)
-        progress = self.progress
-        progress.records += len(rows)
-        progress.bad_records += len(errors)
-        progress.bytes += len(data)
-        progress.row_outputs = self.scorer.row_outputs
-        self.show(total)
-        if monotonic() - self._saved_at >= _SAVE_SECONDS:
-            self.output.save(progress)
-            self._saved_at = monotonic()
-
-
-def _describe(block: Block, row: int) -> str:
-    """A message may have several lines, or quote bytes that are not UTF-8, which no output could hold."""
-    return one_line(f"{block.unit} {block.places[row]}: {block.errors[row]}")
+def _result_names(keep: list[str], signature: Signature, records_errors: bool) -> ResultNames:
+    names = ResultNames(keep, list(signature.outputs), "error" if records_errors else None)
+    if twice := [name for name, count in Counter(names.all).items() if count > 1]:
+        flag = "--keep" if twice[0] in keep else "--on-error record"
+        raise InvalidArgumentError(f"With {flag}, two columns of the output would be named {brief(twice[0])}.")
+    return names

@@ -20,7 +20,7 @@ from aiotf.errors import FailedPreconditionError, InvalidArgumentError
 _LONGEST_NAME_BYTES = 200
 
 
-class Stream:
+class StreamOutput:
     """Standard output, a pipe or a device."""
 
     def __init__(self, file: IO[bytes], spool: Callable[[], IO[bytes]]) -> None:
@@ -56,7 +56,7 @@ def _write_all(descriptor: int, data: bytes) -> None:
         rest = rest[os.write(descriptor, rest) :]
 
 
-class File:
+class FileOutput:
     """Results collect in a hidden partial file beside the target. A progress file says how much of it is good.
 
     The partial file reaches the disk before the progress file that counts it, and that one is replaced in one step.
@@ -98,7 +98,7 @@ class File:
         self.saved_records = progress.records
         self._partial.truncate(progress.bytes)
         self._partial.seek(progress.bytes)
-        self._copy_mode(self._partial_path, stat.S_IWUSR)  # or a later run could not open it
+        self._copy_mode(self._partial_path, stat.S_IWUSR)  # A later run must be able to write to it.
         return progress
 
     async def append(self, data: bytes, threads: Executor) -> None:
@@ -180,10 +180,10 @@ def is_stream(path: str | None) -> bool:
 
 
 @contextlib.contextmanager
-def open_output(path: str | None) -> Iterator[Stream | File]:
+def open_output(path: str | None) -> Iterator[StreamOutput | FileOutput]:
     """None and "-" are standard output."""
     if path is not None and not is_stream(path):
-        file = File(path)
+        file = FileOutput(path)
         try:
             yield file
         except BaseException as error:
@@ -198,4 +198,4 @@ def open_output(path: str | None) -> Iterator[Stream | File]:
             raise InvalidArgumentError("Standard output is closed. Name a file with -o.")
         else:
             stream = sys.stdout.buffer
-        yield Stream(stream, lambda: stack.enter_context(tempfile.TemporaryFile()))
+        yield StreamOutput(stream, lambda: stack.enter_context(tempfile.TemporaryFile()))

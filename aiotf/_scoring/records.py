@@ -1,34 +1,28 @@
 """What passes from a reader to the model, and from the model to a writer."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-Array = NDArray[Any]
+from aiotf._values.dtypes import Array
+
 # Arrays by name. Each one's first axis runs over the same records.
 Columns = Mapping[str, Array]
-# A value for each record: in a list, if their shapes differ or some are left out.
-Column = Array | list[Any]
 
 
-class Batch(NamedTuple):
+class RowBatch(NamedTuple):
     """Records that have the same shapes, and so could run as one call."""
 
     rows: Sequence[int]  # their positions in the block, rising
     columns: Columns
 
-    def singly(self) -> Iterator["Batch"]:
-        for index, row in enumerate(self.rows):
-            yield Batch([row], {name: column[index : index + 1] for name, column in self.columns.items()})
+    def only(self, part: slice) -> "RowBatch":
+        return RowBatch(self.rows[part], {name: column[part] for name, column in self.columns.items()})
 
-    def only(self, part: slice) -> "Batch":
-        return Batch(self.rows[part], {name: column[part] for name, column in self.columns.items()})
-
-    def cut(self, size: int) -> list["Batch"]:
+    def cut(self, size: int) -> list["RowBatch"]:
         return [self.only(slice(start, start + size)) for start in range(0, len(self.rows), size)]
 
 
@@ -38,7 +32,7 @@ class Block:
 
     unit: str  # with one of `places`, it tells a user where a record is: "line 3"
     places: Sequence[int | str]
-    batches: list[Batch]
+    batches: list[RowBatch]
     errors: dict[int, str]
     kept: Mapping[str, Any]  # the fields of --keep, each a list or an Arrow array
 
@@ -65,7 +59,7 @@ class Results:
 
 
 @dataclass(frozen=True)
-class Layout:
+class ResultNames:
     """The names that every written record has."""
 
     kept: Sequence[str]
@@ -73,23 +67,23 @@ class Layout:
     error: str | None
 
     @property
-    def names(self) -> list[str]:
+    def all(self) -> list[str]:
         return [*self.kept, *self.outputs, *([self.error] if self.error else [])]
 
 
-def stack_neighbours(records: Iterable[tuple[int, Columns]], size: int) -> list[Batch]:
+def stack_neighbours(records: Iterable[tuple[int, Columns]], size: int) -> list[RowBatch]:
     """Takes each record's position and inputs. Only neighbours share a batch, so runs keep the file's order."""
     batches = []
     for _, alike in itertools.groupby(records, lambda record: {name: x.shape for name, x in record[1].items()}):
-        while group := dict(itertools.islice(alike, size)):  # it reads on where it left off
+        while group := dict(itertools.islice(alike, size)):  # Each slice goes on where the last one ended.
             inputs = list(group.values())
-            batches.append(Batch(list(group), {name: np.stack([x[name] for x in inputs]) for name in inputs[0]}))
+            batches.append(RowBatch(list(group), {name: np.stack([x[name] for x in inputs]) for name in inputs[0]}))
     return batches
 
 
-def join_alike(batches: Sequence[Batch], size: int) -> Sequence[Batch]:
+def join_alike(batches: Sequence[RowBatch], size: int) -> Sequence[RowBatch]:
     """Makes full batches of records that have the same shapes, neighbours or not."""
-    by_shapes: dict[frozenset[tuple[str, tuple[int, ...]]], list[Batch]] = {}
+    by_shapes: dict[frozenset[tuple[str, tuple[int, ...]]], list[RowBatch]] = {}
     for batch in batches:
         by_shapes.setdefault(frozenset((name, x.shape[1:]) for name, x in batch.columns.items()), []).append(batch)
     if len(by_shapes) <= 1:
@@ -97,5 +91,5 @@ def join_alike(batches: Sequence[Batch], size: int) -> Sequence[Batch]:
     joined = []
     for alike in by_shapes.values():
         columns = {name: np.concatenate([batch.columns[name] for batch in alike]) for name in alike[0].columns}
-        joined += Batch([row for batch in alike for row in batch.rows], columns).cut(size)
+        joined += RowBatch([row for batch in alike for row in batch.rows], columns).cut(size)
     return sorted(joined, key=lambda batch: batch.rows[0])

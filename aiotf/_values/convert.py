@@ -169,23 +169,24 @@ def _always_fits(source: "np.dtype[Any]", target: "np.dtype[Any]") -> bool:
     return np.can_cast(source, target)
 
 
-def _checked_cast(array: Array, dtype: DType, label: str) -> Array:
-    target = numpy_dtype(dtype)
-    source_kind, target_kind = _kind(array.dtype), _kind(target)
+def cast_with_losses(array: Array, target: "np.dtype[Any]") -> tuple[Array, Array]:
+    """The numbers as `target`, and a mask of those that it cannot hold. Rounding to a float is no loss."""
     with np.errstate(all="ignore"):
-        if array.dtype.kind != source_kind:
-            array = array.astype(np.float32)
         cast = array.astype(target)
-        if target_kind in "fc":  # rounding is allowed, and overflow is not
+        if _kind(target) in "fc":
             lost = np.isinf(cast)
-            if not np.count_nonzero(lost):
-                return cast
-            lost &= np.isfinite(array)
-        else:
-            lost = (cast.astype(array.dtype) != array) | ((cast < 0) != (array < 0))
-            # Casting a float that is too large is undefined, and casting back may give the same float by chance.
-            if source_kind == "f" and target_kind in "iu":
-                lost |= array.astype(np.float64) >= float(np.iinfo(target).max + 1)
+            return cast, lost & np.isfinite(array) if np.count_nonzero(lost) else lost
+        lost = (cast.astype(array.dtype) != array) | ((cast < 0) != (array < 0))
+        # Casting a float that is too large is undefined, and casting back may give the same float by chance.
+        if array.dtype.kind == "f" and target.kind in "iu":
+            lost |= array.astype(np.float64) >= float(np.iinfo(target).max + 1)
+    return cast, lost
+
+
+def _checked_cast(array: Array, dtype: DType, label: str) -> Array:
+    if array.dtype.kind != _kind(array.dtype):
+        array = array.astype(np.float32)
+    cast, lost = cast_with_losses(array, numpy_dtype(dtype))
     if np.count_nonzero(lost):
         raise _loss(label, array[lost].flat[0].item(), dtype)
     return cast

@@ -43,3 +43,7 @@ def test_empty_tags_select_the_meta_graph_that_has_none(command, tmp_path):
     awkward = run_tensorflow("opening", tmp_path)
     assert "\ntags: \n" in command("show", awkward / "hub", "--tags", "")[0]
     assert "no meta graph tagged exactly []" in command("show", awkward / "plain", "--tags", "", exit_code=1)[1]
+
+
+def test_a_signature_named_default_needs_no_flag(command, awkward):
+    assert list(json.loads(command("predict", awkward / "hub", "-", stdin=b'"a"')[0])) == ["y"]

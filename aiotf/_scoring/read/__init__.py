@@ -13,13 +13,13 @@ import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from aiotf._scoring.binding import Binder
-from aiotf._scoring.read.source import Source
+from aiotf._scoring.binding import FieldBinder
+from aiotf._scoring.read.source import InputFile
 from aiotf._scoring.records import Chunk
 from aiotf._util.extras import needs_extra
 from aiotf.errors import DataLossError, InvalidArgumentError
 
-Reader = Callable[[Source, Binder], Iterator[Chunk]]
+Reader = Callable[[InputFile, FieldBinder], Iterator[Chunk]]
 
 # Format -> the module that has its `read_<format>`. It is imported on use, since some need the `data` extra.
 FORMATS = {
@@ -56,7 +56,7 @@ def reader_of(name: str) -> Reader:
 
 
 @contextlib.contextmanager
-def naming(source: Source) -> Iterator[None]:
+def naming(source: InputFile) -> Iterator[None]:
     """Puts the input's name before a reader's error."""
     try:
         yield

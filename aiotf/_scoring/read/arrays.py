@@ -14,9 +14,10 @@ import numpy as np
 from numpy.lib import format as npy
 
 from aiotf._formats.json_tensors import bare_input, brief
-from aiotf._scoring.binding import Binder, require
-from aiotf._scoring.read.source import Source
-from aiotf._scoring.records import Array, Block, Chunk
+from aiotf._scoring.binding import FieldBinder, require
+from aiotf._scoring.read.source import InputFile
+from aiotf._scoring.records import Block, Chunk
+from aiotf._values.dtypes import Array
 from aiotf.errors import InvalidArgumentError
 
 _UNNAMED = "arr_0"  # from numpy.savez(file, array)
@@ -26,7 +27,7 @@ _BLOCK_BYTES = 1 << 20
 _PIECE_BYTES = 1 << 24
 
 
-def read_npy(source: Source, binder: Binder) -> Iterator[Chunk]:
+def read_npy(source: InputFile, binder: FieldBinder) -> Iterator[Chunk]:
     """Arrays that were appended to the file are read in turn."""
     file: Any = source.open()
     with _refusing_damage(".npy"):
@@ -45,7 +46,7 @@ def read_npy(source: Source, binder: Binder) -> Iterator[Chunk]:
                 )
 
 
-def read_npz(source: Source, binder: Binder) -> Iterator[Chunk]:
+def read_npz(source: InputFile, binder: FieldBinder) -> Iterator[Chunk]:
     with _refusing_damage(".npz"), zipfile.ZipFile(source.open()) as archive, contextlib.ExitStack() as stack:
         members = {name.removesuffix(".npy"): name for name in archive.namelist()}
         if list(members) == [_UNNAMED] and _UNNAMED not in binder.inputs and not binder.chosen:
@@ -70,7 +71,7 @@ def _refusing_damage(suffix: str) -> Iterator[None]:
         raise InvalidArgumentError(f"It is damaged, or not a {suffix} file: {error}.") from None
 
 
-def _read(arrays: Mapping[str, "_StoredArray"], binder: Binder, first_number: int) -> Iterator[Chunk]:
+def _read(arrays: Mapping[str, "_StoredArray"], binder: FieldBinder, first_number: int) -> Iterator[Chunk]:
     counts = {name: array.shape[0] for name, array in arrays.items() if array.shape}
     if not counts:
         raise InvalidArgumentError("It holds no array with a first axis, along which the records lie.")
@@ -126,7 +127,7 @@ class _StoredArray:
         return np.ndarray(shape, self._dtype, b"".join(self._pieces(math.prod(shape) * self._dtype.itemsize)))
 
     def _pieces(self, wanted: int) -> Iterator[bytes]:
-        """In pieces, so that a header which claims too much allocates nothing."""
+        """The bytes come in pieces, so that a header which claims too much allocates nothing."""
         while wanted:
             piece = self._file.read(min(wanted, _PIECE_BYTES))
             if not piece:

@@ -22,10 +22,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
+from aiotf._formats.arrow_cells import decoded, positions
 from aiotf._formats.json_tensors import brief
-from aiotf._scoring.binding import Binder
-from aiotf._scoring.read.cells import positions
-from aiotf._scoring.read.source import Source
+from aiotf._scoring.binding import FieldBinder
+from aiotf._scoring.read.source import InputFile
 from aiotf._scoring.read.tables import TableReader
 from aiotf._scoring.records import Block, Chunk
 from aiotf.errors import InvalidArgumentError
@@ -52,7 +52,7 @@ class _Header(NamedTuple):
         return 'x"' + self.separator * (len(self.table.names) + 1)
 
 
-def read_csv(source: Source, binder: Binder, separator: str = ",") -> Iterator[Chunk]:
+def read_csv(source: InputFile, binder: FieldBinder, separator: str = ",") -> Iterator[Chunk]:
     csv.field_size_limit(_MOST_CELL_CHARACTERS)
     texts = source.texts(_PIECE_BYTES)
     found = _find_header(texts, binder, separator)
@@ -67,11 +67,11 @@ def read_csv(source: Source, binder: Binder, separator: str = ",") -> Iterator[C
         number += len(rows)
 
 
-def read_tsv(source: Source, binder: Binder) -> Iterator[Chunk]:
+def read_tsv(source: InputFile, binder: FieldBinder) -> Iterator[Chunk]:
     return read_csv(source, binder, "\t")
 
 
-def _find_header(texts: Iterator[str], binder: Binder, usual: str) -> tuple[_Header, str] | None:
+def _find_header(texts: Iterator[str], binder: FieldBinder, usual: str) -> tuple[_Header, str] | None:
     """The first line that names the columns which the job needs, and the text after it. None for an empty file."""
     lines: list[str] = []
     above: list[str] = []
@@ -209,7 +209,7 @@ def _table(rows: list[list[str]], width: int) -> Any:
 
 def _blank(rows: Any) -> list[int]:
     if rows.num_columns == 1:  # there a blank line is null, and "" is how programs write an empty cell
-        return positions(pc.utf8_is_space(_as_array(rows.column(0))).fill_null(True))
+        return positions(pc.utf8_is_space(decoded(rows.column(0))).fill_null(True))
     candidates = np.arange(len(rows))
     for index in range(rows.num_columns):
         if len(candidates):
@@ -225,16 +225,12 @@ def _without_space(cells: Any) -> Any:
     return pc.if_else(pc.match_substring_regex(cells, '^ +".*"$'), unquoted, trimmed)
 
 
-def _as_array(column: Any) -> Any:
-    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
-
-
 def _block(header: _Header, rows: Any, errors: dict[int, str], filled: Any, first_number: int) -> Block:
     table = header.table
     if len(filled) < len(rows):
         rows = rows.take(filled)
         errors = {int(np.searchsorted(filled, row)): fault for row, fault in errors.items()}
-    columns = {index: _as_array(rows.column(index)) for index in table.used}
+    columns = {index: decoded(rows.column(index)) for index in table.used}
     if header.is_spaced:
         columns = {index: _without_space(column) for index, column in columns.items()}
     together = pa.concat_arrays(list(columns.values())) if columns else pa.array([], pa.string())

@@ -2,21 +2,20 @@
 
 import functools
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from aiotf import Error
 from aiotf._formats.json_tensors import brief, decode_tensor
-from aiotf._scoring.binding import Binder, Slot, find, require
-from aiotf._scoring.records import Array, Block, Chunk, stack_neighbours
+from aiotf._scoring.binding import FieldBinder, Slot, find, require
+from aiotf._scoring.records import Block, Chunk, stack_neighbours
+from aiotf._values.dtypes import Array
 from aiotf.errors import InvalidArgumentError
 
 _BLOCK_RECORDS = 2048
 _BLOCK_BYTES = 16 << 20
-
-Fields = Mapping[str, Any]
 
 
 class Stored(NamedTuple):
@@ -28,7 +27,7 @@ class Stored(NamedTuple):
 
 
 class FieldReader(NamedTuple):
-    binder: Binder
+    binder: FieldBinder
     unit: str
     # Fills the dict with the fields of a record. What it has put there before it raises is still kept.
     parse: Callable[[Stored, dict[str, Any]], None]

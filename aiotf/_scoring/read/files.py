@@ -6,14 +6,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from aiotf._scoring.binding import Binder
+from aiotf._scoring.binding import FieldBinder
 from aiotf._scoring.read.fields import FieldReader, Stored
-from aiotf._scoring.read.source import Source
+from aiotf._scoring.read.source import InputFile
 from aiotf._scoring.records import Chunk
 from aiotf.errors import InvalidArgumentError
 
 
-def read_files(source: Source, binder: Binder) -> Iterator[Chunk]:
+def read_files(source: InputFile, binder: FieldBinder) -> Iterator[Chunk]:
     listed = 0
 
     def records() -> Iterator[Stored]:

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from aiotf._formats.json_tensors import MOST_AXES, bare_input, is_named, parse_float
-from aiotf._scoring.binding import Binder
+from aiotf._scoring.binding import FieldBinder
 from aiotf._scoring.read.fields import FieldReader, Stored
-from aiotf._scoring.read.source import Source
+from aiotf._scoring.read.source import InputFile
 from aiotf._scoring.records import Chunk
 from aiotf.errors import InvalidArgumentError
 
@@ -19,7 +19,7 @@ _FILE_READ_BYTES = 1 << 16
 _PIPE_READ_BYTES = 1 << 22
 
 
-def read_jsonl(source: Source, binder: Binder) -> Iterator[Chunk]:
+def read_jsonl(source: InputFile, binder: FieldBinder) -> Iterator[Chunk]:
     def parse(stored: Stored, fields: dict[str, Any]) -> None:
         value = parse_json(stored.content, "Each line must be one JSON value, in UTF-8. For other files, see --format.")
         fields.update(value if is_named(value) else {bare_input(binder.inputs): value})
@@ -27,14 +27,14 @@ def read_jsonl(source: Source, binder: Binder) -> Iterator[Chunk]:
     return FieldReader(binder, "line", parse).chunks(_lines(source), source.done)
 
 
-def read_lines(source: Source, binder: Binder) -> Iterator[Chunk]:
+def read_lines(source: InputFile, binder: FieldBinder) -> Iterator[Chunk]:
     def parse(stored: Stored, fields: dict[str, Any]) -> None:
         fields.update(line=stored.place, text=stored.content)
 
     return FieldReader(binder.feeding("text", "A line of text"), "line", parse).chunks(_lines(source), source.done)
 
 
-def _lines(source: Source) -> Iterator[Stored | None]:
+def _lines(source: InputFile) -> Iterator[Stored | None]:
     number = 0
     for text in source.texts(_PIPE_READ_BYTES if source.is_pipe else _FILE_READ_BYTES):
         for line in text.split("\n")[:-1]:

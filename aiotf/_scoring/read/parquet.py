@@ -9,8 +9,8 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from aiotf._scoring.binding import Binder
-from aiotf._scoring.read.source import Source
+from aiotf._scoring.binding import FieldBinder
+from aiotf._scoring.read.source import InputFile
 from aiotf._scoring.read.tables import TableReader
 from aiotf._scoring.records import Chunk
 from aiotf.errors import InvalidArgumentError
@@ -21,7 +21,7 @@ _BLOCK_BYTES = 4 << 20
 _BUFFER_BYTES = 1 << 16
 
 
-def read_parquet(source: Source, binder: Binder) -> Iterator[Chunk]:
+def read_parquet(source: InputFile, binder: FieldBinder) -> Iterator[Chunk]:
     if source.is_pipe:
         raise InvalidArgumentError("Parquet is read from its end, so it cannot come through a pipe. Name a file.")
     # Spark and its kin mark what is not data, such as _SUCCESS, with an underscore.
@@ -44,7 +44,7 @@ def read_parquet(source: Source, binder: Binder) -> Iterator[Chunk]:
 
 
 @contextlib.contextmanager
-def _open(source: Source, name: str) -> Iterator[Any]:
+def _open(source: InputFile, name: str) -> Iterator[Any]:
     path = os.path.join(source.label, name) if name else source.path or "/dev/stdin"
     try:
         # Given a name, Arrow would take one like s3://... for an address.

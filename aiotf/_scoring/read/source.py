@@ -13,7 +13,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import IO, cast
 
-from aiotf._scoring.folders import files_in
 from aiotf.errors import InvalidArgumentError
 
 # How long a pipe's records wait for more, with which they could share a batch.
@@ -22,7 +21,7 @@ _MARKS_OF_OTHER_ENCODINGS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BO
 
 
 @dataclass(frozen=True)
-class Source:
+class InputFile:
     label: str
     path: str | None  # None for standard input
     files: list[str]  # a folder's, relative to it
@@ -86,17 +85,30 @@ class Source:
             yield data
 
 
+def files_in(folder: str, below: str = "") -> Iterator[str]:
+    """Their paths from `folder`, at any depth and in order of name. Hidden files and folders are left out.
+
+    A link to a folder counts as a file, since following it might never end.
+    """
+    with os.scandir(os.path.join(folder, below)) as entries:
+        found = sorted((entry.name, entry.is_dir(follow_symlinks=False)) for entry in entries)
+    for name, is_folder in found:
+        if not name.startswith("."):
+            path = os.path.join(below, name)
+            yield from files_in(folder, path) if is_folder else [path]
+
+
 @contextlib.contextmanager
-def open_source(path: str, output: str | None) -> Iterator[Source]:
+def open_source(path: str, output: str | None) -> Iterator[InputFile]:
     """In a folder, `output` is no input, even if an earlier job left it there."""
     if path != "-" and os.path.isdir(path):
         written = output and os.path.relpath(os.path.realpath(output), os.path.realpath(path))
-        yield Source(path, path, [name for name in files_in(path) if name != written], None)
+        yield InputFile(path, path, [name for name in files_in(path) if name != written], None)
     elif path != "-":
         with io.FileIO(path) as file:
-            yield Source(path, path, [], file)
+            yield InputFile(path, path, [], file)
     elif sys.stdin is None:
         raise InvalidArgumentError("Standard input is closed. Name a file to read.")
     else:
         with io.FileIO(sys.stdin.fileno(), closefd=False) as file:
-            yield Source("standard input", None, [], file)
+            yield InputFile("standard input", None, [], file)

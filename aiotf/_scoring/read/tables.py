@@ -8,18 +8,19 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from aiotf import DType, Error
+from aiotf._formats import arrow_cells as cells
+from aiotf._formats.columns import Values
 from aiotf._formats.json_tensors import brief, decode_tensor
-from aiotf._scoring.binding import Binder, Slot, require
-from aiotf._scoring.read import cells
+from aiotf._scoring.binding import FieldBinder, Slot, require
 from aiotf._scoring.read.lines import parse_json
-from aiotf._scoring.records import Block, Column
+from aiotf._scoring.records import Block
 from aiotf.errors import InvalidArgumentError
 
 
 class TableReader:
     """Raises if `names` lacks a column that the job needs."""
 
-    def __init__(self, binder: Binder, names: Sequence[str]) -> None:
+    def __init__(self, binder: FieldBinder, names: Sequence[str]) -> None:
         self.names = names
         self._binder = binder
         self._binding = binder.bind(tuple(names))
@@ -29,18 +30,18 @@ class TableReader:
     def block(self, columns: Mapping[int, Any], numbers: Sequence[int], errors: dict[int, str]) -> Block:
         """Takes an Arrow array for each of `used`. `errors` holds the rows that are already known to be bad."""
         values = {slot.name: self._fill(slot, columns, errors) for slot in self._binding.slots}
-        kept = {name: cells.plain(columns[index]) for name, index in self._kept.items()}
+        kept = {name: cells.decoded(columns[index]) for name, index in self._kept.items()}
         return Block("row", numbers, self._binder.batches(self._binding, values, len(numbers), errors), errors, kept)
 
-    def _fill(self, slot: Slot, columns: Mapping[int, Any], errors: dict[int, str]) -> Column:
-        arrays = [columns[index] for index in slot.fields]
+    def _fill(self, slot: Slot, columns: Mapping[int, Any], errors: dict[int, str]) -> Values:
+        arrays = [cells.plain(columns[index]) for index in slot.fields]
         names = [self.names[index] for index in slot.fields]
         count = len(arrays[0])
         if len(arrays) == 1 and _holds_json(arrays[0], slot):
             return _from_json(arrays[0], slot, names[0], errors)
         # Many columns of one type are converted as one, since a call costs more than a short column does.
         is_uniform = not cells.is_list(arrays[0].type) and all(array.type == arrays[0].type for array in arrays)
-        parts, empty = [], []
+        parts, empty = [], set()
         for first, array in enumerate([pa.concat_arrays(arrays)] if is_uniform else arrays):
             try:
                 part, faults = cells.convert(array, slot.dtype)
@@ -51,11 +52,11 @@ class TableReader:
             parts.append(part)
             for at, fault in sorted(faults.items()):
                 if fault == cells.EMPTY and slot.may_be_empty and len(arrays) == 1:
-                    empty.append(at)
+                    empty.add(at)
                 else:
                     errors.setdefault(at % count, f"The column {brief(names[first + at // count])} {fault}.")
         if len(arrays) == 1:
-            return _without(parts[0], empty) if empty else parts[0]
+            return [None if row in empty else _row(parts[0], row) for row in range(count)] if empty else parts[0]
         if is_uniform:
             return np.ascontiguousarray(np.reshape(parts[0], (len(arrays), count)).T)
         if all(isinstance(part, np.ndarray) for part in parts):
@@ -63,15 +64,8 @@ class TableReader:
         return [np.concatenate([_row(part, row).ravel() for part in parts]) for row in range(count)]
 
 
-def _row(column: Column, row: int) -> Any:
+def _row(column: Values, row: int) -> Any:
     return column[row, ...] if isinstance(column, np.ndarray) else column[row]
-
-
-def _without(column: Column, rows: Sequence[int]) -> Column:
-    values = [_row(column, row) for row in range(len(column))]
-    for row in rows:
-        values[row] = None
-    return values
 
 
 def _holds_json(array: Any, slot: Slot) -> bool:
@@ -80,10 +74,10 @@ def _holds_json(array: Any, slot: Slot) -> bool:
         return False
     if slot.dtype is DType.string:
         return slot.shape is not None
-    return bool(pc.any(pc.match_substring_regex(cells.plain(array), r"^\s*\[")).as_py())
+    return bool(pc.any(pc.match_substring_regex(array, r"^\s*\[")).as_py())
 
 
-def _from_json(array: Any, slot: Slot, name: str, errors: dict[int, str]) -> Column:
+def _from_json(array: Any, slot: Slot, name: str, errors: dict[int, str]) -> Values:
     label = f"The column {brief(name)}"
     values: list[Any] = [None] * len(array)
     for row, text in enumerate(array.to_pylist()):

@@ -10,16 +10,16 @@ import google_crc32c
 from aiotf._formats.json_tensors import bare_input
 from aiotf._formats.tfrecord import read_records
 from aiotf._scoring import examples
-from aiotf._scoring.binding import Binder
+from aiotf._scoring.binding import FieldBinder
 from aiotf._scoring.read.fields import FieldReader, Stored
-from aiotf._scoring.read.source import Source
+from aiotf._scoring.read.source import InputFile
 from aiotf._scoring.records import Chunk
 from aiotf.errors import InvalidArgumentError
 
 _WHOLE = "record"
 
 
-def read_tfrecord(source: Source, binder: Binder) -> Iterator[Chunk]:
+def read_tfrecord(source: InputFile, binder: FieldBinder) -> Iterator[Chunk]:
     if binder.features and not binder.chosen:
         binder = dataclasses.replace(binder, chosen={bare_input(binder.inputs): [_WHOLE]}, features={})
     named = {*binder.keep, *itertools.chain(*binder.chosen.values())}

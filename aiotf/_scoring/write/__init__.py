@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 from aiotf import TensorSpec
-from aiotf._scoring.records import Layout, Results
+from aiotf._scoring.records import ResultNames, Results
 from aiotf._util.extras import needs_extra
 from aiotf.errors import InvalidArgumentError
 
@@ -38,7 +38,7 @@ def format_of(path: str | None) -> str:
     return suffix if suffix in _FORMATS else "jsonl"
 
 
-def writer_of(name: str) -> Callable[[Layout, Mapping[str, TensorSpec]], Writer]:
+def writer_of(name: str) -> Callable[[ResultNames, Mapping[str, TensorSpec]], Writer]:
     with needs_extra("data", f"Writing {name}"):
         module = importlib.import_module(f"{__name__}.{_FORMATS[name]}")
     return getattr(module, f"write_{name}")  # type: ignore[no-any-return]

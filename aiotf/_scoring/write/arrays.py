@@ -11,19 +11,19 @@ import numpy as np
 from numpy.lib import format as npy
 
 from aiotf import DType, TensorSpec
-from aiotf._scoring.records import Layout, Results
+from aiotf._scoring.records import ResultNames, Results
 from aiotf._scoring.write import Writer
 from aiotf.errors import InvalidArgumentError
 
 
-def write_npy(layout: Layout, specs: Mapping[str, TensorSpec]) -> Writer:
+def write_npy(result_names: ResultNames, specs: Mapping[str, TensorSpec]) -> Writer:
     if len(specs) != 1:
         raise InvalidArgumentError(f"A .npy file holds one array, but the outputs are {list(specs)}. Write a .npz.")
     arrays = _Arrays(specs)
     return Writer(arrays.encode, lambda spool, file: arrays.save(next(iter(specs)), spool, file))
 
 
-def write_npz(layout: Layout, specs: Mapping[str, TensorSpec]) -> Writer:
+def write_npz(result_names: ResultNames, specs: Mapping[str, TensorSpec]) -> Writer:
     arrays = _Arrays(specs)
 
     def convert(spool: IO[bytes], file: IO[bytes]) -> None:

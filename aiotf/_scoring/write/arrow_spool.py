@@ -12,22 +12,23 @@ from typing import IO, Any
 import numpy as np
 import pyarrow as pa
 
-from aiotf._scoring.records import Array, Layout, Results
+from aiotf._scoring.records import ResultNames, Results
 from aiotf._scoring.write.lines import to_json
+from aiotf._values.dtypes import Array
 from aiotf.errors import InvalidArgumentError
 
 _GROUP_BYTES = 8 << 20
 
 
-def to_table(layout: Layout, results: Results) -> Any:
+def to_table(result_names: ResultNames, results: Results) -> Any:
     columns = {name: _from_values(kept) if isinstance(kept, list) else kept for name, kept in results.kept.items()}
     is_bad = np.zeros(results.size, bool)
     is_bad[list(results.errors)] = True
-    for name in layout.outputs:
+    for name in result_names.outputs:
         good = _from_arrays(name, [outputs[name] for outputs in results.outputs])
         columns[name] = good.take(pa.array(np.cumsum(~is_bad) - 1, mask=is_bad)) if results.errors else good
-    if layout.error:
-        columns[layout.error] = pa.array(map(results.errors.get, range(results.size)), pa.string())
+    if result_names.error:
+        columns[result_names.error] = pa.array(map(results.errors.get, range(results.size)), pa.string())
     return pa.table(columns)
 
 
@@ -38,9 +39,9 @@ def serialize(table: Any) -> bytes:
     return spool.getvalue()
 
 
-def schema_of(layout: Layout, spool: IO[bytes]) -> Any:
+def schema_of(result_names: ResultNames, spool: IO[bytes]) -> Any:
     """One that holds every row."""
-    types = dict.fromkeys(layout.names, pa.null())
+    types = dict.fromkeys(result_names.all, pa.null())
     for table in _stored(spool):
         for field in table.schema:
             types[field.name] = _common_type(types[field.name], field.type)

@@ -6,7 +6,7 @@ from typing import Any
 
 from aiotf import TensorSpec
 from aiotf._formats.json_tensors import encode_output, encode_string, to_lists
-from aiotf._scoring.records import Layout, Results
+from aiotf._scoring.records import ResultNames, Results
 from aiotf._scoring.write import Writer
 
 
@@ -30,14 +30,14 @@ def values_of(column: Any) -> list[Any]:
         return [value for at in range(len(column)) for value in values_of(column[at : at + 1])]
 
 
-def write_jsonl(layout: Layout, specs: Mapping[str, TensorSpec]) -> Writer:
+def write_jsonl(result_names: ResultNames, specs: Mapping[str, TensorSpec]) -> Writer:
     def encode(results: Results) -> bytes:
         columns = {name: kept if isinstance(kept, list) else values_of(kept) for name, kept in results.kept.items()}
-        for name in layout.outputs:
+        for name in result_names.outputs:
             good = (value for outputs in results.outputs for value in to_lists(encode_output(name, outputs[name])))
             columns[name] = [None if row in results.errors else next(good) for row in range(results.size)]
-        if layout.error:
-            columns[layout.error] = [results.errors.get(row) for row in range(results.size)]
+        if result_names.error:
+            columns[result_names.error] = [results.errors.get(row) for row in range(results.size)]
         rows = ({name: values[row] for name, values in columns.items()} for row in range(results.size))
         return "".join(to_json(row) + "\n" for row in rows).encode()
 

@@ -1,5 +1,6 @@
 """Writes Parquet, CSV and TSV."""
 
+import functools
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import IO, Any
@@ -11,7 +12,7 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 
 from aiotf import TensorSpec
-from aiotf._scoring.records import Layout, Results
+from aiotf._scoring.records import ResultNames, Results
 from aiotf._scoring.write import Writer, arrow_spool
 from aiotf._scoring.write.lines import spelled_out, to_json, values_of
 from aiotf.errors import InvalidArgumentError
@@ -21,25 +22,25 @@ _FORMULA = r"^(\s*[=+\-@]|[\t\r])"
 _SIGNED_NUMBER = r"^ *[+-](\d+[.,]?\d*|\.\d+)([eE][+-]?\d+)? *$"
 
 
-def write_parquet(layout: Layout, specs: Mapping[str, TensorSpec]) -> Writer:
+def write_parquet(result_names: ResultNames, specs: Mapping[str, TensorSpec]) -> Writer:
     def convert(spool: IO[bytes], file: IO[bytes]) -> None:
-        schema = arrow_spool.schema_of(layout, spool)
+        schema = arrow_spool.schema_of(result_names, spool)
         with pq.ParquetWriter(file, schema) as writer:
             for table in arrow_spool.tables(spool, schema):
                 writer.write_table(table)
 
-    return Writer(lambda results: arrow_spool.serialize(arrow_spool.to_table(layout, results)), convert)
+    return Writer(lambda results: arrow_spool.serialize(arrow_spool.to_table(result_names, results)), convert)
 
 
-def write_csv(layout: Layout, specs: Mapping[str, TensorSpec], separator: str = ",") -> Writer:
+def write_csv(result_names: ResultNames, specs: Mapping[str, TensorSpec], separator: str = ",") -> Writer:
     def encode(results: Results) -> bytes:
-        table = arrow_spool.to_table(layout, results)
-        _header(table.schema, _widths(layout, [table]))  # now, so that a clash of names does not wait for the end
+        table = arrow_spool.to_table(result_names, results)
+        _header(table.schema, _widths(result_names, [table]))  # now, so that a clash of names does not wait for the end
         return arrow_spool.serialize(table)
 
     def convert(spool: IO[bytes], file: IO[bytes]) -> None:
-        schema = arrow_spool.schema_of(layout, spool)
-        widths = _widths(layout, arrow_spool.tables(spool, schema))
+        schema = arrow_spool.schema_of(result_names, spool)
+        widths = _widths(result_names, arrow_spool.tables(spool, schema))
         names = _as_text(pa.array(_header(schema, widths), pa.string())).to_pylist()
         empty = pa.table([pa.nulls(0)] * len(names), names)
         pyarrow.csv.write_csv(empty, file, pyarrow.csv.WriteOptions(delimiter=separator))
@@ -54,15 +55,14 @@ def write_csv(layout: Layout, specs: Mapping[str, TensorSpec], separator: str = 
     return Writer(encode, convert)
 
 
-def write_tsv(layout: Layout, specs: Mapping[str, TensorSpec]) -> Writer:
-    return write_csv(layout, specs, "\t")
+write_tsv = functools.partial(write_csv, separator="\t")
 
 
-def _widths(layout: Layout, tables: Iterable[Any]) -> dict[str, int]:
+def _widths(result_names: ResultNames, tables: Iterable[Any]) -> dict[str, int]:
     """The most elements in one record, for each output that is not a scalar."""
     widths: dict[str, int] = {}
     for table in tables:
-        for name in layout.outputs:
+        for name in result_names.outputs:
             if pa.types.is_list(table[name].type):
                 bounds = _flatten(table[name].combine_chunks())[1]
                 widths[name] = max(widths.get(name, 1), int(np.diff(bounds).max(initial=0)))

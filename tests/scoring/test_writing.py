@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from aiotf._scoring import job
+from aiotf._scoring import pipeline
 
 RECORD = "--on-error", "record"
 
@@ -20,7 +20,7 @@ RECORD = "--on-error", "record"
 def pieces(request, monkeypatch):
     """How results are cut into pieces depends on time, and must not show."""
     if request.param == "a call at a time":
-        monkeypatch.setattr(job, "_WRITE_BYTES", 0)
+        monkeypatch.setattr(pipeline, "_WRITE_BYTES", 0)
 
 
 def lines(*records):

@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from aiotf._scoring import job, output
+from aiotf._scoring import output, pipeline
 from aiotf._scoring.write import lines
 from tests.support import block_until, child_environment
 from tests.support.serving import COMMAND
@@ -53,7 +53,7 @@ def break_off(predict, monkeypatch):
     """Runs a job that saves after every call, and whose disk fills up halfway through a write."""
 
     def run(*arguments, after=3, **options):
-        append, writes = output.File.append, iter(range(after))
+        append, writes = output.FileOutput.append, iter(range(after))
 
         async def append_until_full(self, data, threads):
             if next(writes, None) is not None:
@@ -62,9 +62,9 @@ def break_off(predict, monkeypatch):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
         with monkeypatch.context() as patch:
-            patch.setattr(job, "_WRITE_BYTES", 0)
-            patch.setattr(job, "_SAVE_SECONDS", 0)
-            patch.setattr(output.File, "append", append_until_full)
+            patch.setattr(pipeline, "_WRITE_BYTES", 0)
+            patch.setattr(pipeline, "_SAVE_SECONDS", 0)
+            patch.setattr(output.FileOutput, "append", append_until_full)
             assert "No space left" in predict(*arguments, status=1, **options).errors
 
     return run
@@ -175,7 +175,7 @@ def test_a_signal_is_not_lost_in_code_that_swallows_exceptions(predict, monkeypa
 def test_a_job_that_is_killed_at_random_moments_loses_and_repeats_nothing(predict, samples, source, suffix):
     arguments = write_input(source, 40_000), *FLAGS, "--resume", "-o"
     predict(*arguments, f"whole.{suffix}")
-    program = "import sys; from aiotf._cli import job, main; job._SAVE_SECONDS = job._WRITE_SECONDS = 0.01; main()"
+    program = "import aiotf._cli as c, aiotf._scoring.pipeline as p; p._SAVE_SECONDS = p._WRITE_SECONDS = .01; c.main()"
     command = [COMMAND[0], "-c", program, "predict", samples / "dense", *arguments, f"out.{suffix}"]
     partial, chance = Path(f".out.{suffix}.partial"), random.Random(0)
     size = 0

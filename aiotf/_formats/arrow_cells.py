@@ -1,4 +1,8 @@
-"""Converts a column of Arrow cells to an input's type, and says which cells cannot be converted."""
+"""Reads columns of Arrow. Importing this needs pyarrow.
+
+`plain` undoes Arrow's many layouts, for `Model.predict` and `aiotf predict` alike, so the two see the same values.
+`convert` then gives those an input's type by the rules for files, in which text may spell a number.
+"""
 
 import decimal
 from typing import Any
@@ -7,9 +11,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from aiotf import DType
+from aiotf._formats.columns import Values
 from aiotf._formats.json_tensors import brief
-from aiotf._scoring.records import Array, Column
+from aiotf._values.convert import cast_with_losses
+from aiotf._values.dtypes import Array, DType
 from aiotf.errors import InvalidArgumentError
 
 # Position -> what is wrong with that cell, as the end of a sentence about it.
@@ -21,39 +26,66 @@ _TRUTHS = {"true": 1, "false": 0}
 
 
 def is_text(kind: Any) -> bool:
-    return bool(pa.types.is_string(kind) or pa.types.is_large_string(kind) or pa.types.is_string_view(kind))
-
-
-def is_binary(kind: Any) -> bool:
-    tests = pa.types.is_binary, pa.types.is_large_binary, pa.types.is_fixed_size_binary, pa.types.is_binary_view
-    return any(test(kind) for test in tests)
+    return bool(pa.types.is_string(kind) or pa.types.is_large_string(kind))
 
 
 def is_list(kind: Any) -> bool:
-    return bool(pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind))
+    return hasattr(kind, "value_field") and not pa.types.is_map(kind)
+
+
+def decoded(cells: Any) -> Any:
+    """The same values and meaning, in one piece and in a layout that Arrow's functions take."""
+    if isinstance(cells, pa.ChunkedArray):
+        cells = cells.chunk(0) if cells.num_chunks == 1 else cells.combine_chunks()
+    if pa.types.is_dictionary(cells.type):
+        return decoded(cells.dictionary).take(cells.indices)
+    if pa.types.is_run_end_encoded(cells.type):
+        return decoded(pc.run_end_decode(cells))
+    if pa.types.is_string_view(cells.type):
+        return cells.cast(pa.large_string())
+    return cells.cast(pa.large_binary()) if pa.types.is_binary_view(cells.type) else cells
 
 
 def plain(cells: Any) -> Any:
-    """The same values, in a type that Arrow's functions take."""
-    if pa.types.is_dictionary(cells.type):
-        return plain(cells.dictionary_decode())
-    if pa.types.is_string_view(cells.type) or pa.types.is_binary_view(cells.type):
-        return cells.cast(pa.large_string() if is_text(cells.type) else pa.large_binary())
+    """Also replaces Arrow's own extension types by what they hold. A tensor becomes nested lists.
+
+    An extension type that a Python library defines, such as Ray's tensors, stays: only `to_pylist` can read it.
+    """
+    cells = decoded(cells)
+    if isinstance(cells, pa.FixedShapeTensorArray):
+        return _nested_lists(cells)
+    if isinstance(cells.type, pa.BaseExtensionType) and not isinstance(cells.type, pa.ExtensionType):
+        return cells.storage.cast(pa.bool_()) if cells.type.extension_name == "arrow.bool8" else plain(cells.storage)
     return cells
 
 
-def convert(cells: Any, dtype: DType) -> tuple[Column, Faults]:
+def _nested_lists(tensors: Any) -> Any:
+    shape, items = tensors.type.shape, tensors.storage.flatten()
+    is_null = tensors.is_null().to_numpy(zero_copy_only=False)
+    if not len(items):
+        return tensors.storage
+    order = tensors.type.permutation  # The order in which the stored axes are meant to be read.
+    if order and order != sorted(order):
+        places = np.arange(len(items)).reshape(-1, *shape).transpose(0, *[axis + 1 for axis in order])
+        shape, items = places.shape[1:], items.take(places.ravel())
+    for size in reversed(shape):
+        items = pa.FixedSizeListArray.from_arrays(items, size)
+    # `flatten` left out the null tensors, so they are put back.
+    return items.take(pa.array(np.cumsum(~is_null) - 1, mask=is_null)) if is_null.any() else items
+
+
+def convert(cells: Any, dtype: DType) -> tuple[Values, Faults]:
     """A cell that is at fault gets an arbitrary value. Raises if no cell of this type could be converted."""
-    cells = plain(cells.storage if isinstance(cells, pa.ExtensionArray) else cells)
+    cells = plain(cells)
     kind = cells.type
-    values: Column
+    values: Values
     faults: Faults = {}
     if is_list(kind):
         values, faults = _from_lists(cells, dtype)
     elif pa.types.is_nested(kind) or (dtype is not DType.string and not _may_hold_numbers(kind)):
         raise InvalidArgumentError(f"holds {kind}, which cannot feed {dtype}")
     elif dtype is DType.string:
-        text = cells if is_binary(kind) else cells.cast(pa.large_string())
+        text = cells if "binary" in str(kind) else cells.cast(pa.large_string())
         values = text.cast(pa.large_binary()).fill_null(b"").to_numpy(zero_copy_only=False)
     elif is_text(kind) or pa.types.is_decimal(kind) or pa.types.is_null(kind):
         values, faults = _parse(pc.utf8_trim_whitespace(cells.cast(pa.large_string()).fill_null("0")), dtype)
@@ -75,7 +107,7 @@ def _may_hold_numbers(kind: Any) -> bool:
     return is_text(kind) or any(test(kind) for test in tests)
 
 
-def _from_lists(cells: Any, dtype: DType) -> tuple[Column, Faults]:
+def _from_lists(cells: Any, dtype: DType) -> tuple[Values, Faults]:
     elements, inner_faults = convert(cells.flatten(), dtype)
     lengths = pc.list_value_length(cells).fill_null(0).to_numpy()
     ends = np.cumsum(lengths)
@@ -91,31 +123,16 @@ def _from_lists(cells: Any, dtype: DType) -> tuple[Column, Faults]:
     return rows, faults
 
 
-def _is_whole(dtype: DType) -> bool:
-    return dtype.numpy.kind in "biu"
-
-
 def _cast(numbers: Array, dtype: DType) -> tuple[Array, Faults]:
     """A float may be rounded, and nothing else may be lost."""
     if numbers.dtype == dtype.numpy:
         return numbers, {}
-    with np.errstate(all="ignore"):
-        values = numbers.astype(dtype.numpy)
-        if not _is_whole(dtype):
-            lost = np.isinf(values) & np.isfinite(numbers)
-        else:
-            lost = (values.astype(numbers.dtype) != numbers) | ((values < 0) != (numbers < 0))
-            if numbers.dtype.kind == "f":  # past the end, some processors give the largest integer, which casts back
-                lost |= numbers.astype(np.float64) >= _limits(dtype)[1] + 1
+    values, lost = cast_with_losses(numbers, dtype.numpy)
     return values, {int(at): _cannot_hold(numbers[at].item(), dtype) for at in np.flatnonzero(lost)}
 
 
-def _limits(dtype: DType) -> tuple[int, int]:
-    return (0, 1) if dtype is DType.bool else (np.iinfo(dtype.numpy).min, np.iinfo(dtype.numpy).max)
-
-
 def _parse(texts: Any, dtype: DType) -> tuple[Array, Faults]:
-    if _is_whole(dtype):
+    if dtype.numpy.kind in "biu":
         return _parse_whole(texts, dtype)
     faults = {}
     try:
@@ -155,7 +172,7 @@ def _whole(text: str, is_number: bool, dtype: DType) -> int | str:
         return _TRUTHS[text.lower()]
     if not is_number:
         return _not_a_number(text, "true or false" if dtype is DType.bool else "a number")
-    least, most = _limits(dtype)
+    least, most = (0, 1) if dtype is DType.bool else (np.iinfo(dtype.numpy).min, np.iinfo(dtype.numpy).max)
     try:
         number = decimal.Decimal(text)
         if least <= number <= most and number == int(number):

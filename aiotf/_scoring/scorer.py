@@ -6,18 +6,20 @@ from collections.abc import AsyncGenerator, Sequence
 
 from aiotf import DType, Error, Model, Signature, TensorSpec
 from aiotf._scoring.binding import record_shape, takes_rows
-from aiotf._scoring.records import Array, Batch, Columns, join_alike
+from aiotf._scoring.records import Columns, RowBatch, join_alike
+from aiotf._values.dtypes import Array
 
 USUAL_BATCH_SIZE = 64
-# A record of so few numbers is cheap, and a small batch of them takes twice as long a row as a large one.
+# Records of at most 512 numbers run 1,024 at a time. They are so cheap that batches of 64 would halve the speed.
 _FEW_NUMBERS, _LARGE_BATCH_SIZE = 512, 1024
 _CALLS_IN_FLIGHT = 16
 _PARTS_OF_A_FAILED_CALL = 16
-# So many records show which outputs have a row for each. With one, a length that depends on values might be 1.
+# When records run singly, an output counts as having a row for each if its first axis is 1 for the first 16 records.
+# One record would not do: an output whose length depends on the values might have the length 1 by chance.
 _RECORDS_TO_JUDGE_BY = 16
 
 Answer = tuple[Sequence[int], Columns | Error]
-_Run = tuple[Batch, Columns | Error]
+_Run = tuple[RowBatch, Columns | Error]
 
 
 def default_batch_size(signature: Signature) -> int:
@@ -45,10 +47,10 @@ class Scorer:
         self._signature = model.signatures[signature]
         self._batch_size = batch_size
         self._pads = pads
-        self._writes_no_state = False  # as far as is known
+        self._writes_no_state = False  # It becomes true once the model has agreed to a batch.
         self.row_outputs = row_outputs
 
-    async def calls_for(self, batches: Sequence[Batch], start: int) -> list[Batch]:
+    async def calls_for(self, batches: Sequence[RowBatch], start: int) -> list[RowBatch]:
         """Each batch as it is, or else its records singly. With padding, the model forms the batches itself.
 
         They cover the records from `start` on. A batch that straddles it is kept whole, since floats depend on a
@@ -58,18 +60,18 @@ class Scorer:
             await self._can_batch(batches[0].only(slice(1)))
         if self._writes_no_state and not self._pads:
             batches = join_alike(batches, self._batch_size)
-        calls: list[Batch] = []
+        calls: list[RowBatch] = []
         for batch in batches:
             if batch.rows[-1] >= start:
                 is_whole = len(batch.rows) > 1 and not self._pads and await self._can_batch(batch)
-                calls += [batch] if is_whole else batch.singly()
+                calls += [batch] if is_whole else batch.cut(1)
         # Checks are samples, so a batch that shows rows to mix also condemns those that passed before it.
         whole = next((call for call in calls if len(call.rows) > 1), None)
         if whole is not None and not await self._can_batch(whole.only(slice(1))):
-            return [one for call in calls for one in call.singly()]
+            return [one for call in calls for one in call.cut(1)]
         return calls
 
-    async def score(self, calls: Sequence[Batch]) -> AsyncGenerator[Answer, None]:
+    async def score(self, calls: Sequence[RowBatch]) -> AsyncGenerator[Answer, None]:
         """The answers in the records' order. Each output's first axis runs over them, and an error is for one."""
         due = sorted(row for call in calls for row in call.rows)
         given = 0
@@ -82,12 +84,12 @@ class Scorer:
                 elif isinstance(outputs, Error):
                     early[rows[0]] = outputs
                 else:
-                    early.update((one.rows[0], one.columns) for one in Batch(rows, outputs).singly())
+                    early.update((one.rows[0], one.columns) for one in RowBatch(rows, outputs).cut(1))
                 while early and due[given] in early:
                     yield [due[given]], early.pop(due[given])
                     given += 1
 
-    async def _answers(self, calls: Sequence[Batch]) -> AsyncGenerator[Answer, None]:
+    async def _answers(self, calls: Sequence[RowBatch]) -> AsyncGenerator[Answer, None]:
         if self.row_outputs is None and any(len(call.rows) > 1 for call in calls):
             self.row_outputs = list(self._signature.outputs)
         while calls and self.row_outputs is None:
@@ -100,7 +102,7 @@ class Scorer:
             async for answer in answers:
                 yield self._by_record(*answer)
 
-    async def _can_batch(self, batch: Batch) -> bool:
+    async def _can_batch(self, batch: RowBatch) -> bool:
         specs = [self._signature.inputs[name] for name in batch.columns]
         if not specs or not all(spec.shape is None or spec.shape[:1] == (None,) for spec in specs):
             return False
@@ -111,7 +113,7 @@ class Scorer:
         self._writes_no_state |= can_batch
         return can_batch
 
-    async def _run(self, calls: Sequence[Batch]) -> AsyncGenerator[_Run, None]:
+    async def _run(self, calls: Sequence[RowBatch]) -> AsyncGenerator[_Run, None]:
         # Calls that might write state must run in the file's order. With padding, `map` knows best how far to look.
         read_ahead = 1 if not self._writes_no_state else None if self._pads else _CALLS_IN_FLIGHT
         feeds = [self._feeds(call) for call in calls]
@@ -120,15 +122,16 @@ class Scorer:
                 outputs = await anext(runs)
                 if isinstance(outputs, Exception) and not isinstance(outputs, Error):
                     raise outputs
-                if len(call.rows) == 1 or (not isinstance(outputs, Error) and _has_rows(outputs, len(call.rows))):
+                has_rows = isinstance(outputs, dict) and all(y.shape[:1] == (len(call.rows),) for y in outputs.values())
+                if has_rows or len(call.rows) == 1:
                     yield call, outputs
                     continue
                 size = math.ceil(len(call.rows) / _PARTS_OF_A_FAILED_CALL) if isinstance(outputs, Error) else 1
-                async with contextlib.aclosing(self._run(call.cut(size))) as answers:  # finds the one at fault
+                async with contextlib.aclosing(self._run(call.cut(size))) as answers:  # These find the bad record.
                     async for answer in answers:
                         yield answer
 
-    def _feeds(self, batch: Batch) -> Columns:
+    def _feeds(self, batch: RowBatch) -> Columns:
         return {name: _feed(column, self._signature.inputs[name]) for name, column in batch.columns.items()}
 
     def _judge_outputs(self, answers: Sequence[_Run]) -> None:
@@ -141,16 +144,12 @@ class Scorer:
                 if fed_rows and all(outputs[name].shape[:1] == (1,) for _, outputs in results)
             ]
 
-    def _by_record(self, call: Batch, outputs: Columns | Error) -> Answer:
+    def _by_record(self, call: RowBatch, outputs: Columns | Error) -> Answer:
         """An output that has no row for the record is the record's as a whole."""
         if len(call.rows) > 1 or isinstance(outputs, Error):
             return call.rows, outputs
         rows = self.row_outputs or ()
         return call.rows, {name: y if name in rows and y.shape[:1] == (1,) else y[None] for name, y in outputs.items()}
-
-
-def _has_rows(outputs: Columns, count: int) -> bool:
-    return all(array.shape[:1] == (count,) for array in outputs.values())
 
 
 def _feed(column: Array, spec: TensorSpec) -> Array:

@@ -2,13 +2,15 @@
 whoever holds one of its tables has imported it already.
 """
 
+import decimal
 import itertools
+import math
 import sys
 from typing import Any, Protocol
 
 import numpy as np
 
-from aiotf._values.dtypes import Array
+from aiotf._values.dtypes import Array, DType
 
 # A value for each row: in a list, if their shapes differ or some are left out.
 Values = Array | list[Any]
@@ -181,6 +183,23 @@ class _ArrowColumn:
             return [dict(pairs) for pairs in array.to_pylist()]
         is_plain = types.is_integer(array.type) or types.is_floating(array.type)
         return array.to_numpy() if is_plain else array.to_pylist()
+
+
+def without_decimals(values: Any, dtype: DType) -> Any:
+    """Each `Decimal` of a list or an array as a Python number. One that `dtype` cannot hold stays, to be refused."""
+
+    def number(item: Any) -> Any:
+        if type(item) is not decimal.Decimal:
+            return item
+        rounded = float(item) if not item.is_nan() else math.nan
+        if dtype.numpy.kind not in "biu":
+            return item if math.isinf(rounded) and item.is_finite() else rounded
+        return int(item) if math.isfinite(rounded) and item == int(item) else item
+
+    if isinstance(values, np.ndarray):
+        return np.frompyfunc(number, 1, 1)(values) if values.dtype == object else values
+    has_decimals = dtype is not DType.string and decimal.Decimal in map(type, values)
+    return list(map(number, values)) if has_decimals else values
 
 
 def _first(mask: Array) -> int | None:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from aiotf._formats.columns import Column, PandasTable, Table, as_table, is_table
+from aiotf._formats.columns import Column, PandasTable, Table, as_table, is_table, without_decimals
 from aiotf._formats.specs import Spec
 from aiotf._util.messages import listing, shape_text, suggestion
 from aiotf._values.convert import check_shape, to_array
@@ -104,7 +104,7 @@ def _read_column(column: Column, name: str, first_row: int, count: int, spec: Sp
         shape += [size or 0 for size in spec.shape[1:]]
     elif len(shape) == 1 and spec.shape is not None and spec.shape[1:] == (1,):
         shape.append(1)
-    items = to_array(column.values() if math.prod(shape) else [], spec.dtype, label)
+    items = to_array(without_decimals(column.values(), spec.dtype) if math.prod(shape) else [], spec.dtype, label)
     return items.reshape(*shape, *items.shape[1:])
 
 
@@ -123,7 +123,7 @@ def _read_matrix(table: Table, first_row: int, name: str, spec: Spec) -> Array:
             if (null := table.column(other).first_null()) is not None:
                 raise _null(other, first_row + null)
     try:
-        array = to_array(np.asarray(table.frame), spec.dtype, "the whole table")
+        array = to_array(without_decimals(np.asarray(table.frame), spec.dtype), spec.dtype, "the whole table")
         check_shape(array.shape, spec.shape, "the whole table")
     except (ValueError, TypeError) as error:
         wanted = "any shape" if spec.shape is None else shape_text(spec.shape)

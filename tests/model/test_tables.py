@@ -1,6 +1,7 @@
 """Tables of pandas, Polars and Arrow as inputs."""
 
 import datetime
+from decimal import Decimal
 
 import numpy as np
 import pandas as pd
@@ -101,6 +102,19 @@ async def test_other_kinds_of_column(model):
     tensors = [pa.table({"image": pa.FixedShapeTensorArray.from_numpy_ndarray(x)}) for x in (images, stored_by_column)]
     for table in pd.DataFrame({"image": list(images)}), pl.DataFrame({"image": images}), *tensors:
         assert as_lists(await model.predict(table, signature="images")) == {"image": images.tolist()}
+
+
+async def test_decimals_are_numbers(model, make):
+    exact = {name: [Decimal(number) for number in PEOPLE[name]] for name in ("age", "income")}
+    exact["scores"] = [list(map(Decimal, row)) for row in PEOPLE["scores"]]
+    table = make(PEOPLE | exact)
+    assert as_lists(await model.predict(table)) == ECHO
+    assert await mapped(model, table) == [{name: [rows[at]] for name, rows in ECHO.items()} for at in range(3)]
+    matrix = make({"a": [Decimal("0.5")], "b": [1], "c": [Decimal("2.25")]})
+    assert as_lists(await model.predict(matrix, signature="point")) == {"x": [[0.5, 1, 2.25]]}
+    for lossy in "1.00000000000000000001", str(2**63):
+        with pytest.raises(InvalidArgumentError, match="'age' must be int64"):
+            await model.predict(make(PEOPLE | {"age": [Decimal(lossy)] * 3}))
 
 
 async def test_a_null_is_refused_with_its_column_and_row(model, make):

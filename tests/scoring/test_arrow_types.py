@@ -2,6 +2,7 @@
 
 import asyncio
 import datetime
+from decimal import Decimal
 
 import numpy as np
 import pyarrow as pa
@@ -30,6 +31,8 @@ COLUMNS = {
     "tensor": tensors([0, 1, 2]),
     "permuted tensor": tensors([2, 0, 1]),
     "list of permuted tensors": in_lists(*tensors([1, 0, 2])),
+    "decimal": (pa.array([Decimal("1.50"), Decimal("-2.00")]), "float32", [1.5, -2]),
+    "whole decimal": (pa.array([Decimal(2**60 + 1)], pa.decimal256(40, 3)), "int64", [2**60 + 1]),
     "half": (pa.array(np.float16([1.5, 2])), "float32", [1.5, 2]),
     "uint64": (pa.array([2**63 - 1], pa.uint64()), "int64", [2**63 - 1]),
     "bool": (pa.array([True, False]), "int32", [1, 0]),

@@ -23,6 +23,7 @@ from aiotf import errors
 from aiotf._core.fork import refuse_in_unsafe_child, reset_in_child
 from aiotf._core.reaper import defer
 from aiotf._core.threads import start_background_threads
+from aiotf._platform import library_in, preload
 from aiotf._util.notices import set_abseil_log_level, without_load_notice
 from aiotf.errors import LibraryError
 
@@ -184,12 +185,8 @@ OLDEST_VERSION = (2, 16)
 
 _REMEDY = (
     "Install TensorFlow with `pip install 'tensorflow-cpu>=2.16'` (aiotf's `cpu` extra; the package is "
-    "`tensorflow` on Arm and macOS), or set AIOTF_LIBRARY to the path of a libtensorflow."
+    "`tensorflow` on Arm, macOS and Windows), or set AIOTF_LIBRARY to the path of a libtensorflow."
 )
-_FILE_NAMES = {
-    "darwin": ("libtensorflow_cc.2.dylib", "libtensorflow.2.dylib"),
-    "win32": ("tensorflow.dll",),
-}.get(sys.platform, ("libtensorflow_cc.so.2", "libtensorflow.so.2"))
 
 
 def open_library() -> ctypes.CDLL:
@@ -199,7 +196,7 @@ def open_library() -> ctypes.CDLL:
     path = _locate()
     try:
         with without_load_notice() if quiet else contextlib.nullcontext():
-            _preload(path)
+            preload(path)
         library = ctypes.CDLL(path)
     except OSError as error:
         raise LibraryError(f"Cannot load TensorFlow's library {path}: {error}. {_REMEDY}") from None
@@ -235,14 +232,7 @@ def _locate() -> str:
 
 
 def _library_in(*folders: Path) -> str | None:
-    return next((str(folder / name) for folder in folders for name in _FILE_NAMES if (folder / name).is_file()), None)
-
-
-def _preload(path: str) -> None:
-    """`ctypes.CDLL` holds the GIL through the half second of loading. libc's `dlopen`, called first, does not."""
-    if sys.platform != "win32":
-        dlopen = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int)(("dlopen", ctypes.CDLL(None)))
-        dlopen(os.fsencode(path), os.RTLD_NOW | os.RTLD_LOCAL)
+    return next((str(found) for found in map(library_in, folders) if found), None)
 
 
 __all__: list[str] = []

@@ -1,4 +1,5 @@
 import pickle
+import sys
 
 import pytest
 
@@ -7,10 +8,17 @@ from aiotf.testing import assert_no_leaks
 from tests.support import run_tensorflow
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("posix") and sys.platform == "win32":
+        pytest.skip("needs a POSIX system")
+    if item.get_closest_marker("linux") and sys.platform != "linux":
+        pytest.skip("needs Linux")
+
+
 @pytest.fixture(
     params=[
         pytest.param(("asyncio", {}), id="asyncio"),
-        pytest.param(("asyncio", {"use_uvloop": True}), id="uvloop", marks=pytest.mark.slow),
+        pytest.param(("asyncio", {"use_uvloop": True}), id="uvloop", marks=[pytest.mark.slow, pytest.mark.posix]),
         pytest.param(("trio", {}), id="trio"),
     ]
 )

@@ -1,7 +1,6 @@
 """A job: one piece of work for another thread, from when it is accepted until it is done."""
 
 import enum
-import time
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable
@@ -10,6 +9,7 @@ from typing import Any, Final, Protocol, TypeAlias
 from aiotf._core import fork
 from aiotf._core.lock import LOCK, completed_under_lock
 from aiotf._core.wakeup import Reply, deadline_error
+from aiotf._platform import monotonic
 from aiotf.errors import ClosedError, Error
 
 
@@ -148,9 +148,7 @@ class Job(Reply):
     def is_wanted(self) -> bool:
         """A cancelled task abandons its job only when the loop next runs it. This knows at once."""
         sleeper, deadline = self.sleeper, self.deadline
-        return not (
-            (sleeper is not None and sleeper.cancelled()) or (deadline is not None and time.monotonic() >= deadline)
-        )
+        return not ((sleeper is not None and sleeper.cancelled()) or (deadline is not None and monotonic() >= deadline))
 
     def execute(self) -> None:
         try:

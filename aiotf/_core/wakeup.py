@@ -7,7 +7,6 @@ import numbers
 import os
 import sys
 import threading
-import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
@@ -16,6 +15,7 @@ from typing import Any, Protocol
 import anyio
 
 from aiotf._core.reaper import defer
+from aiotf._platform import HAS_FINE_TIMERS, monotonic
 from aiotf.errors import DeadlineExceededError, InvalidArgumentError
 
 _LOOK_AGAIN_SECONDS = 0.001
@@ -38,7 +38,7 @@ class Mailbox:
 
     def __init__(self, loop: object, call_soon_threadsafe: Callable[[Callable[[], None]], object]) -> None:
         self.loop = loop
-        self._call_later = getattr(loop, "call_later", None)
+        self._call_later = getattr(loop, "call_later", None) if HAS_FINE_TIMERS else None
         self._more_follow = False
         self._looks_again_at = 0.0
         self._call_soon_threadsafe = call_soon_threadsafe
@@ -50,7 +50,7 @@ class Mailbox:
         # The loop takes back either promise to look before it looks at the queue, so no sleeper is missed.
         self._ready.extend(sleepers)
         self._more_follow = more_follow
-        if not self._scheduled and not (more_follow and time.monotonic() < self._looks_again_at):
+        if not self._scheduled and not (more_follow and monotonic() < self._looks_again_at):
             self._scheduled = True
             try:
                 self._call_soon_threadsafe(self._deliver)
@@ -73,7 +73,7 @@ class Mailbox:
         if self._more_follow and self._call_later is not None and not self._looks_again_at:
             self._more_follow = False
             self._call_later(_LOOK_AGAIN_SECONDS, self._look_again)
-            self._looks_again_at = time.monotonic() + _LOOK_AGAIN_SECONDS
+            self._looks_again_at = monotonic() + _LOOK_AGAIN_SECONDS
 
     def _look_again(self) -> None:
         try:
@@ -158,7 +158,7 @@ class Reply:
         if timeout <= 0:
             raise deadline_error()
         if timeout != math.inf:
-            self.deadline = time.monotonic() + float(timeout)
+            self.deadline = monotonic() + float(timeout)
 
 
 def deadline_error() -> DeadlineExceededError:
@@ -217,7 +217,7 @@ async def wait(reply: Reply, timeout: float | None = None) -> Any:
             if reply.deadline is None:
                 await future
             else:
-                timer = loop.call_later(reply.deadline - time.monotonic(), _wake, future)
+                timer = _set_timer(loop, reply.deadline, future)
                 try:
                     await future
                 finally:
@@ -241,6 +241,32 @@ async def wait(reply: Reply, timeout: float | None = None) -> Any:
 def _wake(sleeper: Sleeper) -> None:
     if not sleeper.done():
         sleeper.set_result(None)
+
+
+def _set_timer(loop: asyncio.AbstractEventLoop, deadline: float, sleeper: Sleeper) -> "asyncio.Handle | _LateTimer":
+    if HAS_FINE_TIMERS:
+        return loop.call_later(deadline - monotonic(), _wake, sleeper)
+    return _LateTimer(loop, deadline, sleeper)
+
+
+class _LateTimer:
+    """Never wakes the sleeper before the deadline.
+
+    A loop fires every timer that is due within one tick of its clock. With Windows's ticks of 15.6 ms, a timeout
+    of 10 ms would otherwise end at once a call that needs 1 ms.
+    """
+
+    def __init__(self, loop: asyncio.AbstractEventLoop, deadline: float, sleeper: Sleeper) -> None:
+        self._handle = loop.call_later(deadline - monotonic(), self._fire, loop, deadline, sleeper)
+
+    def _fire(self, loop: asyncio.AbstractEventLoop, deadline: float, sleeper: Sleeper) -> None:
+        if (left := deadline - monotonic()) > 0:
+            self._handle = loop.call_later(left, self._fire, loop, deadline, sleeper)
+        else:
+            _wake(sleeper)
+
+    def cancel(self) -> None:
+        self._handle.cancel()
 
 
 class _TrioSleeper:
@@ -284,7 +310,7 @@ async def _wait_on_trio(reply: Reply) -> None:
         if reply.deadline is None:
             await lowlevel.wait_task_rescheduled(sleeper.abort)
         else:
-            with trio.move_on_after(max(0.0, reply.deadline - time.monotonic())):
+            with trio.move_on_after(max(0.0, reply.deadline - monotonic())):
                 await lowlevel.wait_task_rescheduled(sleeper.abort)
     finally:
         sleeper._done = True  # a task that is not asleep here must never be rescheduled

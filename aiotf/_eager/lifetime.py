@@ -9,6 +9,7 @@ from aiotf._core.lifetime import Lifetime
 from aiotf._core.lock import LOCK
 from aiotf._core.threads import Bell, chore
 from aiotf._eager.cancel import Canceller
+from aiotf._platform import monotonic
 from aiotf.executor import Pool
 
 _STUCK_AFTER_SECONDS = 0.5
@@ -67,7 +68,7 @@ class ContextLifetime(Lifetime):
                 running.update(*(queue.running() for queue in self.children if isinstance(queue, QueueLifetime)))
                 if self._expects_a_worker():
                     running.add(None)
-            now, cpu = time.monotonic(), _background_cpu_seconds()
+            now, cpu = monotonic(), _background_cpu_seconds()
             waiting = [canceller for canceller in running if canceller is not None and canceller.waits_for_peer]
             if running != suspects or len(waiting) < len(running):
                 suspects, since, cpu_since = running, now, cpu

@@ -9,7 +9,6 @@ import itertools
 import operator
 import os
 import threading
-import time
 from collections import OrderedDict, deque
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, cast
@@ -37,6 +36,7 @@ from aiotf._eager.shortcut import PreparedOp, devices_of, prepare_on_loop
 from aiotf._eager.tensor import Tensor, from_constant
 from aiotf._ops.attrs import to_constant
 from aiotf._ops.preconditions import PRECONDITIONS, has_unsafe_kernel
+from aiotf._platform import monotonic
 from aiotf.errors import CancelledError, ClosedError, Error
 from aiotf.native import Handle, call, thread_status, with_gil, without_gil
 
@@ -119,7 +119,7 @@ class OpQueue:
         outputs = await wait(job, timeout)
         if outputs is None:
             # The op is lost with an earlier one, whose error the watcher is about to find.
-            await self._wait_for(job.op, None if job.deadline is None else job.deadline - time.monotonic())
+            await self._wait_for(job.op, None if job.deadline is None else job.deadline - monotonic())
         return as_result(outputs)
 
     def _detach(self, job: HandOver, prepared: PreparedOp) -> list[Tensor] | None:

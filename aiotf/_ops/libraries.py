@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 from aiotf._ops.registry import reread_registered_ops
+from aiotf._platform import FRAMEWORK_NAME, OP_LIBRARY_SUFFIXES
 from aiotf._util.checks import require_path
 from aiotf.errors import NotFoundError
 from aiotf.native import call, load, without_gil
@@ -60,7 +61,7 @@ def _extends_tensorflow(file: Path) -> bool:
     if "pybind" in file.name or not file.stat().st_size:
         return False
     with file.open("rb") as opened, mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        return data.find(b"libtensorflow_framework") >= 0 and data.find(b"PyInit_") < 0
+        return data.find(FRAMEWORK_NAME) >= 0 and data.find(b"PyInit_") < 0
 
 
 def _files_of(library: str | os.PathLike[str]) -> list[Path]:
@@ -75,7 +76,8 @@ def _files_of(library: str | os.PathLike[str]) -> list[Path]:
     files = sorted(
         file
         for folder in package.submodule_search_locations or ()
-        for file in Path(folder).rglob("*.so")
+        for file in Path(folder).rglob("*")
+        if file.suffix in OP_LIBRARY_SUFFIXES
         if _OP_FOLDERS.intersection(file.relative_to(folder).parts) or _extends_tensorflow(file)
     )
     if not files:

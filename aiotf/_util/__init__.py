@@ -1,1 +1,1 @@
-"""Small helpers that import nothing else of aiotf but its errors. Any thread may call them."""
+"""Small helpers that import nothing else of aiotf but its errors and `_platform`. Any thread may call them."""

@@ -1,13 +1,14 @@
 """When freed memory goes back to the system."""
 
 import ctypes
-import sys
+
+from aiotf._platform import glibc
 
 
 def release_free_memory() -> None:
     """glibc keeps what is freed in the middle of its heaps until it is asked. Other allocators have no such call."""
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(ctypes.c_size_t(0))
+    if libc := glibc():
+        libc.malloc_trim(ctypes.c_size_t(0))
 
 
 def keep_memory_for_reuse() -> None:

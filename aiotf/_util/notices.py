@@ -5,9 +5,10 @@ import ctypes
 import os
 import re
 import signal
-import sys
 from collections.abc import Iterator
 from ctypes import c_size_t, c_void_p
+
+from aiotf._platform import glibc
 
 _NOTICE = re.compile(rb"(WARNING: All log messages before absl::Init|I\d{4} .*\] oneDNN custom operations are on).*\n")
 _CAPACITY = 1 << 16  # Past this, the stream writes through, notice and all.
@@ -35,8 +36,8 @@ def without_load_notice() -> Iterator[None]:
     Abseil logs to C's `stderr`, which in glibc is a variable. During the block it names a buffered stream on the same
     descriptor. Descriptor 2 is not touched, so Python's `sys.stderr` and child processes write as ever.
     """
-    libc = ctypes.CDLL(None) if sys.platform == "linux" else None
-    if libc is None or not hasattr(libc, "gnu_get_libc_version"):
+    libc = glibc()
+    if libc is None:
         yield
         return
     libc.fdopen.restype = c_void_p

@@ -5,13 +5,14 @@ that TensorFlow has no wheel for.
 """
 
 import ast
-import fcntl
 import functools
 import hashlib
 import os
 import shutil
 import subprocess
 import sys
+
+import filelock
 
 from tests.support.paths import ROOT, SHARED_MODELS
 
@@ -32,8 +33,7 @@ def run_tensorflow(oracle, folder, *, cached=True):
     entry = CACHE / f"{oracle}-{_fingerprint(oracle, folder)}"
     output, complete = entry / "output", entry / "complete"
     entry.mkdir(parents=True, exist_ok=True)
-    with open(entry / "lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with filelock.FileLock(entry / "lock"):
         if not complete.exists():
             shutil.rmtree(output, ignore_errors=True)
             shutil.copytree(folder, output)

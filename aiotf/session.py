@@ -286,6 +286,8 @@ def fed_output(graph: Graph, reference: Any) -> Output:
 
 
 class _PositionalEndpoint(Endpoint):
+    holds: Sequence[Any] = ()
+
     def __init__(self, request: Request, rebuild: Callable[[Iterator[Any]], Any]) -> None:
         super().__init__(request.plan, request.feeds, Recorder())
         self.pool = request.plan.runtime.pool

@@ -49,7 +49,7 @@ class Batch(Job):
         with LOCK:
             left = [call for call in self.calls if call.stopped]
             for call in left:
-                call.error = self.refusal()
+                call.error = call.refusal()
             self.answer_early(left)
             self.resume()
 

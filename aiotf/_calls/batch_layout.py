@@ -13,7 +13,7 @@ from aiotf._values.dtypes import Array, Shape, numpy_dtype
 from aiotf.errors import InvalidArgumentError
 
 # How one input of a call takes part in its batch. A key has one (role, detail) for each input.
-_JOINED, _PADDED, _SHARED = range(3)
+JOINED, PADDED, SHARED = range(3)
 Key = tuple[tuple[int, Hashable], ...]
 
 # A larger shared input is the same only if it is the same array, since comparing it would cost more than it saves.
@@ -69,15 +69,15 @@ class Layout:
             if index in self._shared or not array.ndim or array is self._defaults.get(index):
                 # An id is unique for as long as it matters, since a waiting call holds its arrays.
                 is_large = array.nbytes > _MOST_BYTES_COMPARED
-                key.append((_SHARED, (array.shape, id(array) if is_large else _contents(array))))
+                key.append((SHARED, (array.shape, id(array) if is_large else _contents(array))))
             elif index in self._fixed or rows not in (None, len(array)):
                 return 0, None
             elif index in self._pad_values:
                 rows = len(array)
-                key.append((_PADDED, tuple(map(_size_class, array.shape[1:]))))
+                key.append((PADDED, tuple(map(_size_class, array.shape[1:]))))
             else:
                 rows = len(array)
-                key.append((_JOINED, array.shape[1:]))
+                key.append((JOINED, array.shape[1:]))
         return (rows, tuple(key)) if rows else (0, None)
 
     def most_rows(self, key: Key, arrays: Sequence[Array]) -> int:
@@ -86,23 +86,21 @@ class Layout:
         return max(1, _MOST_JOINED_BYTES // max(row_bytes, 1))
 
     def join(self, key: Key, calls: Sequence[Sequence[Array]]) -> list[Array]:
-        joined = []
-        for index, (role, _) in enumerate(key):
-            parts = [arrays[index] for arrays in calls]
-            dtype = numpy_dtype(self._feeds[index].dtype)
-            if role == _SHARED or len(parts) == 1:
-                joined.append(parts[0])
-            elif role == _JOINED:
-                joined.append(np.concatenate(parts, dtype=dtype, casting="unsafe"))
-            else:
-                widest = np.max([part.shape for part in parts], axis=0)[1:]
-                padded = np.full((sum(map(len, parts)), *widest), self._pad_values[index], dtype)
-                row = 0
-                for part in parts:
-                    padded[row : row + len(part)][tuple(map(slice, part.shape))] = part
-                    row += len(part)
-                joined.append(padded)
-        return joined
+        return [self.join_input(i, role, [arrays[i] for arrays in calls]) for i, (role, _) in enumerate(key)]
+
+    def join_input(self, index: int, role: int, parts: Sequence[Array]) -> Array:
+        if role == SHARED or len(parts) == 1:
+            return parts[0]
+        dtype = numpy_dtype(self._feeds[index].dtype)
+        if role == JOINED:
+            return np.concatenate(parts, dtype=dtype, casting="unsafe")
+        widest = np.max([part.shape for part in parts], axis=0)[1:]
+        padded = np.full((sum(map(len, parts)), *widest), self._pad_values[index], dtype)
+        row = 0
+        for part in parts:
+            padded[row : row + len(part)][tuple(map(slice, part.shape))] = part
+            row += len(part)
+        return padded
 
     @staticmethod
     def share_out(result: Array, rows: Sequence[int]) -> Iterator[Array]:
@@ -114,7 +112,7 @@ class Layout:
 
     @staticmethod
     def select(key: Key, arrays: Sequence[Array], rows: slice | Array) -> list[Array]:
-        return [array if role == _SHARED else array[rows] for array, (role, _) in zip(arrays, key, strict=True)]
+        return [array if role == SHARED else array[rows] for array, (role, _) in zip(arrays, key, strict=True)]
 
     @staticmethod
     def rows_of(key: Key, arrays: Sequence[Array]) -> int:
@@ -129,8 +127,15 @@ class Layout:
         return [(arrays, row) for arrays in calls for row in range(self.rows_of(key, arrays))]
 
     def has_padding(self, key: Key, calls: Sequence[Sequence[Array]], joined: Sequence[Array]) -> bool:
-        padded = [index for index in self._pad_values if key[index][0] == _PADDED]
+        padded = [index for index in self._pad_values if key[index][0] == PADDED]
         return any(arrays[index].shape[1:] != joined[index].shape[1:] for index in padded for arrays in calls)
+
+    def own_part(self, position: int, alone: Array, row: Sequence[Array], batch: Sequence[Array]) -> tuple[slice, ...]:
+        """Where a row's own values lie in the output at `position` of a padded batch, which may keep the padding.
+
+        `alone` is that output for the inputs `row`, and `batch` has the padded inputs.
+        """
+        return tuple(map(slice, alone.shape))
 
     @staticmethod
     def first_different_row(key: Key, arrays: Sequence[Array]) -> int:
@@ -145,7 +150,7 @@ class Layout:
 
 def _by_row(key: Key, arrays: Sequence[Array]) -> Iterator[Array]:
     """The inputs that are not shared."""
-    return (array for array, (role, _) in zip(arrays, key, strict=True) if role != _SHARED)
+    return (array for array, (role, _) in zip(arrays, key, strict=True) if role != SHARED)
 
 
 def _contents(array: Array) -> Hashable:

@@ -157,7 +157,7 @@ class BatchRunner:
     def _counted_run(self, batch: Batch, arrays: Sequence[Array], size: int) -> list[Array]:
         start = perf_counter()
         try:
-            return self._endpoint.plan.run(batch, arrays)
+            return self._endpoint.run(batch, arrays)
         finally:
             self._endpoint.recorder.count_run(perf_counter() - start, size)
 

@@ -26,7 +26,7 @@ _HOLD_POLL_SECONDS = 0.02
 LOOK_AHEAD_BATCHES = 32
 
 
-class _Group(OrderedDict[Any, None]):
+class Group(OrderedDict[Any, None]):
     """The line of the calls that can be joined with each other."""
 
     def __init__(self, key: Key | None, most_rows: int) -> None:
@@ -37,19 +37,6 @@ class _Group(OrderedDict[Any, None]):
         created: float = next(iter(self)).created
         return created
 
-    def first_batch(self) -> tuple[list[Call], bool]:
-        """The calls that would run now, and whether there is no room for more."""
-        calls: list[Call] = []
-        room = self.most_rows
-        for call in self:
-            room -= call.rows
-            if room < 0 and calls:
-                break
-            calls.append(call)
-            if room <= 0:
-                break
-        return calls, room <= 0
-
 
 class Batcher:
     """Calls arrive in one line, since the loop does not look at inputs. A worker sorts them into groups that can
@@ -58,18 +45,21 @@ class Batcher:
     While a call waits, a batch is gathering, or the most are running and the first to end starts the next.
     """
 
-    def __init__(self, endpoint: Endpoint, layout: Layout, settings: Batching) -> None:
-        self.runner = BatchRunner(endpoint, layout, settings)
+    def __init__(
+        self, endpoint: Endpoint, layout: Layout, settings: Batching, runner: BatchRunner | None = None
+    ) -> None:
+        self.runner = runner or BatchRunner(endpoint, layout, settings)
         self._endpoint = endpoint
         self._layout = layout
         self._pool = endpoint.plan.runtime.pool
         self._max_size = settings.max_size
         self._max_delay = settings.max_delay
+        self._may_hold = bool(settings.max_delay)  # whether a batch that is not full may wait for company
         self._arrivals: OrderedDict[Any, None] = OrderedDict()
-        self._groups: dict[Key | None, _Group] = {}
+        self._groups: dict[Key | None, Group] = {}
         # Each group once, by the time of its oldest call. A time goes stale when that call leaves, and is then early.
-        self._by_age: list[tuple[float, int, _Group]] = []
-        self._may_be_full: dict[Key | None, _Group] = {}  # kept only with a delay
+        self._by_age: list[tuple[float, int, Group]] = []
+        self._may_be_full: dict[Key | None, Group] = {}  # kept only if batches may be held
         self._gathering: Batch | None = None
         self._running: set[Batch] = set()
         # More batches than CPUs would only be smaller ones.
@@ -87,7 +77,7 @@ class Batcher:
         call.wait_in(self._arrivals)
         if self._gathering is None:
             self._start_batch()
-        elif self._max_delay:
+        elif self._may_hold:
             self._arrived.ring()
 
     def _start_batch(self) -> None:
@@ -128,28 +118,44 @@ class Batcher:
             if self._form_one_batch(calls, keys):
                 self._take(batch, calls)
                 return keys[0]
-        for rounds in itertools.count(1):
+        rounds = 0  # of sorting, since the batch was last held
+        while True:
+            rounds += 1
             with LOCK:
                 self._join_groups(calls, keys)
                 group = self._oldest_group()
-                calls, is_full = ([], False) if group is None else group.first_batch()
+                calls, is_full = ([], False) if group is None else self._first_batch(group)
                 sorts_more = bool(self._arrivals) and not is_full and rounds < LOOK_AHEAD_BATCHES
                 delay = 0.0
-                if self._max_delay and group is not None and not (is_full or sorts_more):
-                    delay = self._time_to_hold(batch, group)
+                if self._may_hold and group is not None and not (is_full or sorts_more):
+                    delay = self._time_to_hold(batch, group, calls)
                     if delay > 0 and (full := self._full_group()) is not None:
-                        group, calls, delay = full, full.first_batch()[0], 0.0
+                        group, calls, delay = full, self._first_batch(full)[0], 0.0
                 if not sorts_more and delay <= 0:
                     self._take(batch, calls, group is not None and is_full and group.most_rows < self._max_size)
                     break
             if not self._arrivals:
                 self._arrived.wait(True, min(delay, _HOLD_POLL_SECONDS))
+                rounds = 0
             calls, keys = self._classify_arrivals()
         return None if group is None else group.key
 
+    def _first_batch(self, group: Group) -> tuple[list[Call], bool]:
+        """The calls of the group that would run now, and whether there is no room for more."""
+        calls: list[Call] = []
+        room = group.most_rows
+        for call in group:
+            room -= call.rows
+            if room < 0 and calls:
+                break
+            calls.append(call)
+            if room <= 0:
+                break
+        return calls, room <= 0
+
     def _form_one_batch(self, calls: list[Call], keys: list[Key | None]) -> bool:
         """The usual case, in which there is nothing to sort or to wait for."""
-        if self._groups or self._max_delay or not calls:
+        if self._groups or self._may_hold or not calls:
             return False
         if len(calls) == 1:
             return True
@@ -186,13 +192,13 @@ class Batcher:
             if call in self._arrivals:
                 group = self._groups.get(key)
                 if group is None:
-                    group = self._groups[key] = _Group(key, self._most_rows(key, call))
+                    group = self._groups[key] = Group(key, self._most_rows(key, call))
                     heapq.heappush(self._by_age, (call.created, id(group), group))
-                if self._max_delay:
+                if self._may_hold:
                     self._may_be_full[key] = group
                 call.wait_in(group)
 
-    def _oldest_group(self) -> _Group | None:
+    def _oldest_group(self) -> Group | None:
         by_age = self._by_age
         while by_age:
             created, _, group = by_age[0]
@@ -206,21 +212,25 @@ class Batcher:
                 return group
         return None
 
-    def _full_group(self) -> _Group | None:
+    def _full_group(self) -> Group | None:
         """A group that is found not to be full is not looked at again until another call joins it."""
         while self._may_be_full:
             key, group = self._may_be_full.popitem()
-            if group and group.first_batch()[1]:
+            if group and self._first_batch(group)[1]:
                 self._may_be_full[key] = group
                 return group
         return None
 
-    def _time_to_hold(self, batch: Batch, oldest: _Group) -> float:
+    def _time_to_hold(self, batch: Batch, oldest: Group, calls: list[Call]) -> float:
         """A batch waits for company only while nothing else needs its worker."""
         pool = self._pool
         if batch.owner.closing or pool.accepted.closing or (pool.free_workers() <= 0 and pool.has_waiting_jobs()):
             return 0.0
-        return oldest.oldest() + self._max_delay - perf_counter()
+        return self._hold_until(oldest, calls) - perf_counter()
+
+    def _hold_until(self, group: Group, calls: list[Call]) -> float:
+        """By `perf_counter`, for the calls that would run now."""
+        return group.oldest() + self._max_delay
 
     def _take(self, batch: Batch, calls: list[Call], could_not_grow: bool = False) -> None:
         wanted = []

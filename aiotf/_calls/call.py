@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from time import perf_counter
 from typing import Any, Protocol
 
+from aiotf._calls.held import HeldCalls
 from aiotf._calls.stats import Recorder
 from aiotf._core.job import NEW, RUNNING, Job
 from aiotf._core.lock import LOCK
@@ -33,12 +34,17 @@ class Endpoint:
     def convert(self, inputs: Any) -> list[Array]:
         raise NotImplementedError
 
+    def run(self, job: Job, arrays: Sequence[Array]) -> list[Array]:
+        """The run of a batch, whose results are then shared out."""
+        return self.plan.run(job, arrays)
+
     def present(self, results: list[Array]) -> Any:
         raise NotImplementedError
 
 
 class Endpoints(Protocol):
     pool: Pool
+    holds: Sequence[HeldCalls]  # the open blocks of `aiotf.testing.hold`, innermost last
 
     def endpoint(self, name: Any) -> Endpoint:
         """Called under LOCK, so the endpoint is still open when the call is accepted."""
@@ -72,10 +78,16 @@ class Call(Job):
                 self.endpoint = endpoint = self.endpoints.endpoint(self.name)
                 self.owner = endpoint.owner
                 self.accept()
-                if endpoint.batcher is None:
-                    self.pool.submit(self)
-                else:
-                    endpoint.batcher.add(self)
+                self.dispatch()
+
+    def dispatch(self) -> None:
+        """Under LOCK: give the accepted call the line that it waits in next."""
+        if self.endpoints.holds:
+            self.endpoints.holds[-1].add(self)
+        elif self.endpoint.batcher is None:
+            self.pool.submit(self)
+        else:
+            self.endpoint.batcher.add(self)
 
     @staticmethod
     def function(call: "Call", inputs: Any) -> Any:

@@ -46,6 +46,8 @@ class NotBatchable(Exception):
 class Independence:
     """Workers share it without LOCK, except for the verdict: a lost update only means one more check."""
 
+    consequence = "runs unbatched"  # what the log says of the endpoint, once it is refused
+
     def __init__(self, endpoint: Endpoint, layout: Layout, settings: Batching) -> None:
         self._endpoint = endpoint
         self._layout = layout
@@ -169,8 +171,7 @@ class Independence:
         draws: list[tuple[list[Array], list[Array]]] = []
         for position, (label, _) in enumerate(self._layout.outputs):
             own, shared = alone[position][:1], results[position][index : index + 1]
-            # An output may keep the padding of its input.
-            corner = tuple(map(slice, own.shape)) if is_padded and own.ndim == shared.ndim else ()
+            corner = self._layout.own_part(position, own, row, batch) if is_padded and own.ndim == shared.ndim else ()
             if shared[corner].shape != own.shape:
                 self._refuse(f"{label} has rows whose shape depends on the other rows.")
             margin = self._margin(results[position])
@@ -203,7 +204,7 @@ class Independence:
         with LOCK:
             is_first, self._refused = not self._refused, True
         if is_first:
-            _logger.warning("%s runs unbatched. %s", self._endpoint.label, " ".join(reason.split()))
+            _logger.warning("%s %s. %s", self._endpoint.label, self.consequence, " ".join(reason.split()))
 
 
 def _is_inexact(array: Array) -> bool:

@@ -33,6 +33,7 @@ class Stats:
     wait_time: from each call to the start of its run.
     run_time: of each run. A batch is one run.
     batch_sizes: for each number of rows, how many batches had that many.
+    sequences: those that are open now, on any version. Their steps count as calls.
     """
 
     succeeded: int
@@ -45,6 +46,7 @@ class Stats:
     wait_time: Timing
     run_time: Timing
     batch_sizes: Mapping[int, int]
+    sequences: int = 0
 
 
 class _Durations:
@@ -107,8 +109,8 @@ class Recorder:
             self._waits.add(waited)
             self._runs.add(seconds)
 
-    def stats(self, queued: int, running: int) -> Stats:
+    def stats(self, queued: int, running: int, sequences: int = 0) -> Stats:
         with LOCK:
             outcomes = self._succeeded, self._failed, self._cancelled, self._timed_out, self._overloaded
             sizes = dict(sorted(self._batch_sizes.items()))
-            return Stats(*outcomes, queued, running, self._waits.timing(), self._runs.timing(), sizes)
+            return Stats(*outcomes, queued, running, self._waits.timing(), self._runs.timing(), sizes, sequences)

@@ -33,11 +33,18 @@ class Lifetime(JobSet):
         self._interrupt = interrupt
         self._freeing: Job | None = None
         self._closers: list[Reply] = []
+        self._closes_with_last_child = False
 
     def adopt(self, child: "Lifetime") -> None:
         """Under LOCK. The child may close sooner, but is closed, aborted and freed with this one at the latest."""
         child.parent = self
         self.children.append(child)
+
+    def close_after_children(self) -> None:
+        """Under LOCK. Unlike `close`, this leaves the children open, and goes on taking jobs while there is one."""
+        self._closes_with_last_child = True
+        if not self.children:
+            self.close()
 
     @completed_under_lock
     def close(self) -> None:
@@ -101,6 +108,8 @@ class Lifetime(JobSet):
         parent, self.parent = self.parent, None
         if isinstance(parent, Lifetime):
             parent.children.remove(self)
+            if parent._closes_with_last_child:
+                parent.close_after_children()
             parent.free_if_drained()
         return closers
 

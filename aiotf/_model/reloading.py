@@ -4,10 +4,11 @@ import copy
 import functools
 import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
 from typing import Any
 
+from aiotf._calls.held import HeldCalls
 from aiotf._core.job import NEW, Job
 from aiotf._core.lifetime import Lifetime
 from aiotf._core.lock import LOCK
@@ -28,6 +29,9 @@ class Versions(Lifetime):
         self.current = first
         self.settings = settings
         self.pool = settings.executor._pool
+        self.holds: Sequence[HeldCalls] = ()
+        # What the sequences of the version that serves have in common, by their `state=`. Their batchers are in it.
+        self.state_maps: dict[Hashable, Any] = {}
         # Reloads are numbered as they are called, so that a slow one never undoes a later one.
         self.last_reload = self.serving_reload = 0
         with LOCK:
@@ -100,7 +104,8 @@ class Reload(Job):
             retired = new
             if self._number > versions.serving_reload:
                 retired, versions.current, versions.serving_reload = versions.current, new, self._number
-            retired.lifetime.close()
+                versions.state_maps = {}
+            retired.lifetime.close_after_children()  # which are its sequences
         if retired is not new:
             _logger.info("Switched from %s to %s.", retired.folder, new.folder)
         return retired.lifetime

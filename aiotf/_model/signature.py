@@ -112,18 +112,18 @@ class SignatureEndpoint(Endpoint):
         self._sole_feed = feeds[0] if len(feeds) == 1 else None
 
     def enable_batching(self, batching: Batching) -> None:
-        self.batcher = batcher = Batcher(self, self._layout(batching), batching)
+        self.batcher = batcher = Batcher(self, Layout(*self.layout_arguments(batching)), batching)
         self._runner = batcher.runner
 
     def can_batch(self, job: Job, inputs: Any) -> bool:
-        self._runner = self._runner or BatchRunner(self, self._layout(Batching()), Batching())
+        self._runner = self._runner or BatchRunner(self, Layout(*self.layout_arguments(Batching())), Batching())
         return self._runner.can_join(job, self.convert(inputs))
 
-    def _layout(self, batching: Batching) -> Layout:
-        """Names that the signature lacks are another signature's."""
+    def layout_arguments(self, batching: Batching) -> tuple[Any, ...]:
+        """For a `Layout`. Names in `batching` that the signature lacks are another signature's."""
         specs = self.signature.inputs
         positions = {name: index for index, name in enumerate(specs)}
-        return Layout(
+        return (
             self.feeds,
             [(f"The output {name!r}", spec.shape) for name, spec in self.signature.outputs.items()],
             {positions[name] for name in batching.shared if name in positions},
@@ -147,7 +147,7 @@ class SignatureEndpoint(Endpoint):
                 inputs = table_inputs(inputs, self.signature.inputs, self._bare_name)
             elif not isinstance(inputs, Mapping):
                 if self._bare_name is None:
-                    raise InvalidArgumentError(f"Give the inputs by name, in a dict. {self._expected()}")
+                    raise InvalidArgumentError(f"Give the inputs by name, in a dict. {self.expected()}")
                 inputs = {self._bare_name: inputs}
         if inputs.keys() == self._by_name.keys():
             return [feed.convert(inputs[name]) for name, feed in self._by_name.items()]
@@ -161,16 +161,16 @@ class SignatureEndpoint(Endpoint):
         specs = self.signature.inputs
         if unknown := [name for name in inputs if name not in specs]:
             raise InvalidArgumentError(
-                f"Unknown input {listing(unknown)}.{suggestion(unknown[0], specs)} {self._expected()}"
+                f"Unknown input {listing(unknown)}.{suggestion(unknown[0], specs)} {self.expected()}"
             )
         if missing := [name for name, spec in specs.items() if name not in inputs and spec.default is None]:
-            raise InvalidArgumentError(f"Missing input {listing(missing)}. {self._expected()}")
+            raise InvalidArgumentError(f"Missing input {listing(missing)}. {self.expected()}")
         defaults = {name: spec.default for name, spec in specs.items() if spec.default is not None}
         return [
             feed.convert(inputs[name]) if name in inputs else defaults[name] for name, feed in self._by_name.items()
         ]
 
-    def _expected(self) -> str:
+    def expected(self) -> str:
         described = [
             f"{name!r} ({spec.dtype}, {'any shape' if spec.shape is None else shape_text(spec.shape)})"
             for name, spec in self.signature.inputs.items()

@@ -323,8 +323,8 @@ async def test_a_large_shared_input_is_not_copied_to_be_compared(one_worker, tog
 
 
 async def test_a_delay_looks_at_each_group_a_bounded_number_of_times(load, together, monkeypatch):
-    looks, oldest = [], batcher._Group.oldest
-    monkeypatch.setattr(batcher._Group, "oldest", lambda group: looks.append(None) or oldest(group))
+    looks, oldest = [], batcher.Group.oldest
+    monkeypatch.setattr(batcher.Group, "oldest", lambda group: looks.append(None) or oldest(group))
     model = await load(max_delay=1e-9)
     results = await together(model.predict, [{"x": [[1]], "by": by} for by in range(200)], signature="scale")
     assert column(results, "y") == [[[by]] for by in range(200)]

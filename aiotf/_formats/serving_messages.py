@@ -1,6 +1,7 @@
-"""The fields of TF Serving's gRPC messages that the server reads or writes. Others are passed over."""
+"""The fields of TF Serving's messages that the server and warm-up read or write. Others are passed over."""
 
 from aiotf._util.schemas import Schema, message_classes
+from aiotf._values import protos
 from aiotf._values.dtypes import DType
 
 _DTYPE_SPELLINGS = {DType.float16: "half", DType.float32: "float", DType.float64: "double"}
@@ -10,16 +11,12 @@ DTYPE_NAMES = {dtype: f"DT_{_DTYPE_SPELLINGS.get(dtype, dtype.name).upper()}" fo
 SCHEMA: Schema = {
     "Int64Value": {"value": (1, "int64")},
     "Any": {"type_url": (1, "string"), "value": (2, "bytes")},
-    "Dim": {"size": (1, "int64"), "name": (2, "string")},
-    "TensorShapeProto": {"dim": (2, "repeated Dim"), "unknown_rank": (3, "bool")},
+    "Dim": {**protos.SCHEMA["Dim"], "name": (2, "string")},
+    "TensorShapeProto": protos.SCHEMA["TensorShapeProto"],
     "TensorProto": {
+        **protos.SCHEMA["TensorProto"],
         "dtype": (1, "DataType"),
-        "tensor_shape": (2, "TensorShapeProto"),
-        "tensor_content": (4, "bytes"),
-        "float_val": (5, "repeated float"),
         "double_val": (6, "repeated double"),
-        "int_val": (7, "repeated int32"),
-        "string_val": (8, "repeated bytes"),
         "scomplex_val": (9, "repeated float"),
         "int64_val": (10, "repeated int64"),
         "bool_val": (11, "repeated bool"),
@@ -69,6 +66,18 @@ SCHEMA: Schema = {
     "ModelVersionStatus": {"version": (1, "int64"), "state": (2, "State"), "status": (3, "StatusProto")},
     "GetModelStatusRequest": {"model_spec": (1, "ModelSpec")},
     "GetModelStatusResponse": {"model_version_status": (1, "repeated ModelVersionStatus")},
+    "InferenceTask": {"model_spec": (1, "ModelSpec")},
+    "MultiInferenceRequest": {"tasks": (1, "repeated InferenceTask"), "input": (2, "Input")},
+    "ClassifyLog": {"request": (1, "ClassificationRequest")},
+    "RegressLog": {"request": (1, "RegressionRequest")},
+    "MultiInferenceLog": {"request": (1, "MultiInferenceRequest")},
+    "PredictLog": {"request": (1, "PredictRequest")},
+    "PredictionLog": {
+        "classify_log": (2, "oneof ClassifyLog"),
+        "regress_log": (3, "oneof RegressLog"),
+        "multi_inference_log": (4, "oneof MultiInferenceLog"),
+        "predict_log": (6, "oneof PredictLog"),
+    },
 }
 
 message_class = message_classes(

@@ -1,4 +1,8 @@
-"""TensorProto to arrays and back. Values come as raw `tensor_content`, or in a repeated field that suits their type."""
+"""The TensorProtos of TF Serving's requests to arrays, and arrays to those of its responses.
+
+Values come as raw `tensor_content`, or in the repeated field for their type. A constant of a graph is not read here but
+by TensorFlow (`array_from_proto`), since it must be what the graph's kernel makes of it, however odd its encoding.
+"""
 
 import itertools
 import math
@@ -37,7 +41,7 @@ _RawFloats = message_classes({"Raw": {name: (SCHEMA["TensorProto"][name][0], "by
 
 
 def read_tensor(proto: Any, dtype: DType, label: str, reserve: Callable[[int], None]) -> NDArray[Any]:
-    """`reserve` is told the bytes that filling up a tensor will take, and may refuse them."""
+    """A proto may list fewer values than its shape holds. `reserve` then gets the full size in bytes, and may raise."""
     if proto.dtype != dtype:
         sent = DTYPE_NAMES.get(proto.dtype, f"type {proto.dtype}")
         raise InvalidArgumentError(f"{label} must be {DTYPE_NAMES[dtype]}, not {sent}.")

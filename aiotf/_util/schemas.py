@@ -13,7 +13,7 @@ _Field = descriptor_pb2.FieldDescriptorProto
 
 def message_classes(schema: Schema, enums: Mapping[str, Mapping[str, int]] | None = None) -> Callable[[str], Any]:
     """A function from a message's name to its class. Each schema gets a descriptor pool of its own."""
-    file = descriptor_pb2.FileDescriptorProto(name="aiotf.proto", package="aiotf", syntax="proto3")
+    file = descriptor_pb2.FileDescriptorProto(name="aiotf.proto", syntax="proto3")
     for enum_name, values in (enums or {}).items():
         enum = file.enum_type.add(name=enum_name)
         for name, number in values.items():
@@ -25,7 +25,7 @@ def message_classes(schema: Schema, enums: Mapping[str, Mapping[str, int]] | Non
     pool = descriptor_pool.DescriptorPool()
     pool.AddSerializedFile(file.SerializeToString())
     # All at once, nested ones included: pure-Python protobuf shows other threads a class before it is complete.
-    classes = {name: message_factory.GetMessageClass(pool.FindMessageTypeByName(f"aiotf.{name}")) for name in schema}
+    classes = {name: message_factory.GetMessageClass(pool.FindMessageTypeByName(name)) for name in schema}
     return classes.__getitem__
 
 
@@ -43,9 +43,9 @@ def _add_field(schema: Schema, message: descriptor_pb2.DescriptorProto, name: st
         entry.options.map_entry = True
         _add_field(schema, entry, "key", 1, "string")
         _add_field(schema, entry, "value", 2, type_name)
-        field.type, field.type_name = _Field.TYPE_MESSAGE, f".aiotf.{message.name}.{entry.name}"
+        field.type, field.type_name = _Field.TYPE_MESSAGE, f".{message.name}.{entry.name}"
     elif type_name[0].isupper():
         field.type = _Field.TYPE_MESSAGE if type_name in schema else _Field.TYPE_ENUM
-        field.type_name = f".aiotf.{type_name}"
+        field.type_name = f".{type_name}"
     else:
         field.type = getattr(_Field, f"TYPE_{type_name.upper()}")

@@ -1,9 +1,4 @@
-"""A server with TensorFlow Serving's APIs and config files, built on aiotf's public API alone.
-
-`_catalog` holds the models by name, `_served` chooses the versions of one, and `_versions` loads and closes them.
-`_rest` and `_grpc` are two ways in to the same catalog. All of it runs on the caller's loop, but for reading folders
-and converting large messages. One `Model` holds one version for life, so a request knows which version answers it.
-"""
+"""A server with TensorFlow Serving's REST and gRPC APIs and its config files. Start with `create_app`."""
 
 from aiotf._util.extras import needs_extra
 from aiotf._util.public import publish

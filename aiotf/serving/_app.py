@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Mapping
 from time import monotonic
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import anyio
 
@@ -13,10 +13,13 @@ from aiotf._disconnect import Message, Receive, Send
 from aiotf._formats.json_tensors import brief
 from aiotf.errors import InvalidArgumentError
 from aiotf.serving._catalog.catalog import Catalog, FileCatalog
-from aiotf.serving._catalog.config import ModelConfig, require_limit, require_name, require_settings
+from aiotf.serving._catalog.config import LoadOptions, ModelConfig, require_limit, require_name, require_settings
 from aiotf.serving._catalog.config_files import ConfigFile, read_batching
 from aiotf.serving._requests.limits import Limits
 from aiotf.serving._rest.handler import handle
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 _LARGEST_BODIES_AT_ONCE = 4
 
@@ -32,22 +35,27 @@ def create_app(
     max_body_bytes: int | None = 64 * 1024 * 1024,
     max_buffered_bytes: int | None = None,
     poll_interval: float | None = 1.0,
-    **load_options: Any,
+    **load_options: "Unpack[LoadOptions]",
 ) -> "App":
     """An ASGI app that serves `models` by name, with TensorFlow Serving's REST API.
 
-    The app loads a path, follows the numbered versions in it, and closes it. A `Model` stays the caller's.
+        app = create_app({"digits": "models/digits"}, batching=aiotf.Batching(64))  # uvicorn module:app
 
+    models: each name's path, `ModelConfig` or loaded `Model`. The app loads a path, follows the numbered versions in
+        it, and closes it. A `Model` stays the caller's to reload and close.
     model_config_file: TF Serving's list of models, in place of `models`. Changes to it are followed.
-    batching_parameters_file: TF Serving's, in place of `batching=`.
+    batching_parameters_file: TF Serving's file of that name, in place of `batching=`.
     timeout: seconds from the end of a request's body to its outputs. Past it, the answer is 504.
     upload_timeout: seconds for each 64 KiB of a body. Past it, the answer is 408.
     max_pending: the most requests that wait, run or are encoded, for each model. Past it, the answer is 503.
-    max_body_bytes: past it, the answer is 413.
+    max_body_bytes: the largest request. Past it, the answer is 413.
     max_buffered_bytes: of all requests and their outputs. Past it, the answer is 503. By default 4 * `max_body_bytes`.
     poll_interval: seconds between looks for a new version or config. None: never look.
     load_options: keywords for `Model.load`, or with `outputs=` for `Model.from_graph`. Here `check_shapes` defaults
         to False, and `warmup` to "auto".
+
+    None turns a limit off. Raises `InvalidArgumentError` for a bad setting or file, `NotFoundError` for a missing
+    file, and `TypeError` for an unknown keyword. Models load, and so may fail, only when the app starts.
     """
     if batching_parameters_file is not None:
         if load_options.get("batching") is not None:
@@ -59,7 +67,7 @@ def create_app(
     if model_config_file is None:
         catalog = Catalog(_sources(models, load_options), settings)
     elif models is None:
-        file: Any = model_config_file  # which a worker process is given already read
+        file: Any = model_config_file  # A worker process gets a `ConfigFile`, not a path.
         catalog = FileCatalog(file if isinstance(file, ConfigFile) else ConfigFile.read(file), settings)
     else:
         raise InvalidArgumentError("Give either models or model_config_file=, not both.")
@@ -95,6 +103,7 @@ class App:
         self._next_poll = monotonic() + poll_interval
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
+        """The ASGI entry point, for HTTP and lifespan events."""
         if scope["type"] == "http":
             await handle(self._catalog, self._limits, scope, receive, send)
             # A mounted app has no task of its own, so a request that has been answered does the polling.

@@ -43,12 +43,12 @@ _FAMILIES: dict[str, tuple[Callable[..., Metric], str]] = {
 
 
 class Metrics:
-    """One app's. `samples` may be called from any thread."""
+    """The numbers of one app. `samples` may be called from any thread."""
 
     def __init__(self, highest_versions: Callable[[], Mapping[str, int]]) -> None:
         self._highest_versions = highest_versions
         self._histograms: Samples = defaultdict(lambda: [0.0] * (len(_SECONDS) + 2))
-        self._lock = threading.Lock()  # so that a closed model is counted once, in one of the next two
+        self._lock = threading.Lock()  # so that a closing model counts once: in `_watched` or in `_totals`
         self._watched: list[tuple[str, Model]] = []
         self._totals: Samples = {}
         # A worker process replaces this with a function that gathers the samples of all workers. It may block.
@@ -60,7 +60,7 @@ class Metrics:
         cells[-1] += seconds
 
     def call_observer(self, name: str) -> Callable[[CallInfo], None]:
-        """For `on_call=`."""
+        """An `on_call=` for `Model.load`, which records each call's time in the queue and in TensorFlow."""
         waits, runs = self._histograms[_WAITS, name], self._histograms[_RUNS, name]
 
         def observe(call: CallInfo) -> None:
@@ -81,7 +81,7 @@ class Metrics:
             self._watched.append((name, model))
 
     def forget(self, model: Model) -> None:
-        """What it has done stays in the totals, which must never fall."""
+        """Stop reading a closed model. Its counts move to the totals, since a Prometheus counter must never fall."""
         with self._lock:
             final = [without_gauges(_samples_of(*entry)) for entry in self._watched if entry[1] is model]
             self._totals = add_up([self._totals, *final])

@@ -1,6 +1,7 @@
 """The app under load and over time, alone and mounted, on asyncio and trio."""
 
 import contextlib
+import inspect
 import json
 import shutil
 
@@ -11,6 +12,7 @@ from fastapi import FastAPI
 
 import aiotf
 from aiotf.serving import create_app
+from aiotf.serving._catalog.config import LoadOptions
 from aiotf.serving._rest import json_text
 from tests.support import SHARED_MODELS, needs_shared_models, occupied, run_python, until
 from tests.support.serving import FOREVER, hypercorn_client, metric
@@ -230,6 +232,13 @@ async def test_other_projects_models():
 def test_bad_settings_are_refused_at_once(models, options, cause):
     with pytest.raises((ValueError, TypeError), match=cause):
         create_app(models, **options)
+
+
+def test_type_checkers_know_every_keyword_of_loading():
+    keywords = {
+        name for load in (aiotf.Model.load, aiotf.Model.from_graph) for name in inspect.signature(load).parameters
+    }
+    assert LoadOptions.__annotations__.keys() == keywords - {"path", "graph", "timeout"}
 
 
 def test_a_missing_extra_is_named():

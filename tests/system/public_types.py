@@ -6,6 +6,7 @@ import numpy as np
 from typing_extensions import assert_type
 
 import aiotf
+from aiotf.serving import ModelConfig, create_app
 
 Array = np.ndarray[Any, np.dtype[Any]]
 
@@ -41,3 +42,11 @@ async def results_of_a_callable(session: aiotf.Session, x: aiotf.Output, step: a
     assert_type(await session.make_callable(["x:0", "y:0"])(), list[Array | Any])
     assert_type(await session.make_callable({0: x})(), dict[int, Array | Any])
     assert_type(await session.make_callable((x, step))(), Any)
+
+
+def settings_of_a_server() -> None:
+    """Strict mypy reports an `ignore` that has no error to ignore, so each line with one must fail."""
+    create_app({"m": ModelConfig("path", timeout=None, tags=["serve"])}, batching=aiotf.Batching(8), optimize=True)
+    create_app({"m": "path"}, batchng=None)  # type: ignore[call-arg]
+    create_app({"m": "path"}, precision="float16")  # type: ignore[arg-type]
+    ModelConfig("path", max_pendng=1)  # type: ignore[call-arg]

@@ -85,11 +85,11 @@ class FileCatalog(Catalog):
         super().__init__(file.models(), settings)
         file.warn_of_request_logging()
         self.applied = file
-        # What a look found: the text with the files that it asks for, or why it cannot be read.
+        # A look is what one poll found: the file's text and the versions that it asks for, or an error's message.
         self._last_look: object = None
         self._refused: object = None
-        self._applying = threading.Lock()  # never waited on
-        # These models' successors are loading, and would take back a version that was switched to meanwhile.
+        self._applying = threading.Lock()  # only ever tried, so that overlapping polls pass by
+        # Models whose new config is loading. They are not polled, since the new config would undo a switch of version.
         self._changing: Container[str] = ()
 
     def _followers(self) -> list[Callable[[], Awaitable[None]]]:
@@ -122,7 +122,7 @@ class FileCatalog(Catalog):
             self._applying.release()
 
     def _is_due(self, look: object) -> bool:
-        """Whether two looks in a row found the same, as the file may be half written, and that is yet to be tried."""
+        """Whether to act on a look: it equals the last one, so the file is not half written, and was not refused."""
         before, self._last_look = self._last_look, look
         return look == before and look != self._refused
 
@@ -139,7 +139,7 @@ class FileCatalog(Catalog):
                 logger.info("Applied %s. The models are %s.", file.path, names)
                 file.warn_of_request_logging()
         except (ClosedError, OverloadedError):
-            pass  # which is no fault of the file's
+            pass  # These are no fault of the file's, so the next poll tries it again.
         except Error as error:
             self._refuse(error)
         finally:

@@ -4,22 +4,51 @@ import inspect
 import math
 import numbers
 import os
-from collections.abc import Awaitable, Callable, Collection, Mapping
+from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
-from aiotf import Model
+from aiotf import Batching, CallInfo, Executor, Model, Operation, Output
 from aiotf._formats.json_tensors import brief
 from aiotf.errors import InvalidArgumentError
 
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
 LARGEST_VERSION = 2**63 - 1
+
+
+class LoadOptions(TypedDict, total=False):
+    """The keywords of `Model.load` and `Model.from_graph`, for type checkers."""
+
+    tags: str | Iterable[str] | None
+    inputs: Mapping[str, str | Output]
+    outputs: Mapping[str, str | Output]
+    init: str | Operation | Iterable[str | Operation | Output]
+    config: Any
+    target: str
+    executor: Executor | None
+    batching: Batching | None
+    op_libraries: str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+    warmup: Any
+    check_shapes: bool
+    diagnose: bool
+    optimize: bool
+    precision: Literal["float32", "bfloat16"]
+    on_call: Callable[[CallInfo], object] | None
+
+
+class ModelSettings(LoadOptions, total=False):
+    timeout: float | None
+    max_pending: int | None
 
 
 @dataclass(init=False)
 class ModelConfig:
     """A model for `create_app`: its folder, which of the versions in it serve, and settings of its own.
 
-    latest: serve so many of the highest versions. The default is 1.
+    path: a folder of numbered versions, or one model.
+    latest: serve this many of the highest versions. The default is 1.
     versions: serve these instead, or "all".
     labels: other names for versions, such as `{"stable": 1, "canary": 2}`.
     settings: `timeout`, `max_pending` and keywords for loading, in place of the app's.
@@ -38,7 +67,7 @@ class ModelConfig:
         latest: int | None = None,
         versions: Collection[int] | Literal["all"] | None = None,
         labels: Mapping[str, int] | None = None,
-        **settings: Any,
+        **settings: "Unpack[ModelSettings]",
     ) -> None:
         if not isinstance(path, (str, os.PathLike)) or path == "" or "\0" in os.fsdecode(path):
             raise InvalidArgumentError(f"A model must be an aiotf.Model or a path, not {brief(path)}.")
@@ -89,7 +118,7 @@ def require_limit(name: str, value: float | None) -> float:
 
 
 def require_settings(function: str, settings: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings that each model may have for itself."""
+    """Check the settings that a model may have for itself. A limit of None comes back as infinity."""
     limits = {name: require_limit(name, settings[name]) for name in ("timeout", "max_pending") if name in settings}
     known = inspect.signature(opener(settings)).parameters.keys() - {"path", "graph"}
     if unknown := settings.keys() - known - limits.keys():

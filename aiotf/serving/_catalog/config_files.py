@@ -129,8 +129,7 @@ def _parse(text: str, path: str | os.PathLike[str], message_name: str) -> Any:
     try:
         return text_format.Parse(text, _message_class(message_name)())
     except text_format.ParseError as error:
-        cause = str(error).replace('"aiotf.', '"')[:500]
-        raise InvalidArgumentError(f"{path} is not a {message_name} in text form: {cause}") from None
+        raise InvalidArgumentError(f"{path} is not a {message_name} in text form: {str(error)[:500]}") from None
 
 
 def _model_config(entry: Any, folder: str) -> ModelConfig:

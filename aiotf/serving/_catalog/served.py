@@ -11,10 +11,11 @@ import anyio.to_thread
 
 from aiotf import Error, Model
 from aiotf._formats.json_tensors import brief
+from aiotf._model.lookup import require_open
 from aiotf.errors import ClosedError, NotFoundError, OverloadedError, UnavailableError
 from aiotf.serving._catalog.config import ModelConfig, opener
 from aiotf.serving._catalog.folders import Snapshot, list_versions, take_snapshot
-from aiotf.serving._catalog.versions import Loader, Version
+from aiotf.serving._catalog.versions import Loader, ServedVersion
 
 logger = logging.getLogger("aiotf.serving")
 
@@ -31,8 +32,8 @@ class Served:
         self._max_pending: float = settings["max_pending"]
         self._pending = 0
 
-    def versions(self) -> Mapping[int, Version]:
-        """Those that serve, highest first. If there are none, `load` must come first."""
+    def versions(self) -> Mapping[int, ServedVersion]:
+        """The versions that serve, highest first. There are none until `load` has succeeded."""
         raise NotImplementedError
 
     async def load(self) -> None:
@@ -48,7 +49,7 @@ class Served:
         except Error as error:
             raise UnavailableError(f"The model {self.name!r} is not available. {error}") from None
 
-    def choose(self, number: int | None, label: str | None) -> Version:
+    def choose(self, number: int | None, label: str | None) -> ServedVersion:
         versions = self.versions()
         if label is not None:
             if label not in self._labels:
@@ -63,7 +64,7 @@ class Served:
             )
         return versions[number]
 
-    def admit(self, number: int | None, label: str | None) -> Version:
+    def admit(self, number: int | None, label: str | None) -> ServedVersion:
         """Keeps the version open for one request, until `release`."""
         version = self.choose(number, label)
         if self._pending >= self._max_pending:
@@ -72,7 +73,7 @@ class Served:
         version.holders += 1
         return version
 
-    def release(self, version: Version) -> None:
+    def release(self, version: ServedVersion) -> None:
         self._pending -= 1
         version.holders -= 1
 
@@ -86,14 +87,14 @@ class ServedModel(Served):
         self._loader = loader
         loader.metrics.watch(name, model)
 
-    def versions(self) -> Mapping[int, Version]:
-        version = Version(self._model)
+    def versions(self) -> Mapping[int, ServedVersion]:
+        version = ServedVersion(self._model)
         return {} if self._loader.closed else {version.number: version}
 
     async def load(self) -> None:
         if self._loader.closed:
             raise ClosedError("The app is closed.")
-        await self._model.__aenter__()  # which does nothing but refuse a closed model
+        require_open(self._model)
 
 
 class ServedFolder(Served):
@@ -108,14 +109,14 @@ class ServedFolder(Served):
         self._load_options = {key: value for key, value in settings.items() if key not in ("timeout", "max_pending")}
         self._loader = loader
         self._earlier = earlier
-        self._versions: dict[int, Version] = {}  # replaced, never changed, since other threads read it
+        self._versions: dict[int, ServedVersion] = {}  # replaced, never changed, since other threads read it
         self._broken: dict[Path, Snapshot] = {}
         self._last_look: list[Snapshot] = []
         self._is_loaded = self._dropped = False
-        # Never waited on, so that it belongs to no loop and blocks none.
+        # Held while versions load. It is only ever tried, never waited on, so tasks of any loop may share it.
         self._updating = threading.Lock()
 
-    def versions(self) -> Mapping[int, Version]:
+    def versions(self) -> Mapping[int, ServedVersion]:
         return self._versions if self._is_loaded else {}
 
     async def load(self) -> None:
@@ -143,7 +144,7 @@ class ServedFolder(Served):
                     try:
                         await self._add(snapshot)
                     except (ClosedError, OverloadedError):
-                        return  # which is no fault of the version's
+                        return  # These are no fault of the version's, so the next poll tries it again.
                     except Error as error:
                         self._broken[snapshot.path] = snapshot
                         self._report(snapshot, error)
@@ -184,7 +185,7 @@ class ServedFolder(Served):
         self._broken = {}
         earlier, asked = self._earlier, self.config.versions
         if isinstance(earlier, ServedFolder) and Path(earlier.config.path) == Path(self.config.path):
-            # What serves goes on, whatever has become of its files.
+            # Versions that are loaded already are taken over, even if their files have changed or gone.
             self._serve(
                 {each.number: each for each in earlier.versions().values() if not asked or each.number in asked}
             )
@@ -213,7 +214,7 @@ class ServedFolder(Served):
         path, asked = self.config.path, self.config.versions
         if found := await anyio.to_thread.run_sync(list_versions, Path(path)):
             return NotFoundError(f"{path} holds the versions {sorted(found)}, and none of {sorted(asked or ())}.")
-        try:  # for the message, which knows the usual mistakes
+        try:  # The load will fail, with a message that names the usual mistakes in a path.
             model = await opener(self._load_options)(path, **self._load_options)
         except Error as error:
             return error
@@ -227,14 +228,14 @@ class ServedFolder(Served):
     async def _add(self, snapshot: Snapshot) -> None:
         version = await self._loader.load(self.name, snapshot, self._load_options)
         try:
-            await version.require_fit_to_serve(next(iter((self._earlier or self).versions().values()), None))
+            version.require_fit_to_serve(next(iter((self._earlier or self).versions().values()), None))
             if self._dropped:
                 raise ClosedError("It is served no longer.")
             self._serve({**self._versions, snapshot.number: version})
         finally:
             version.holders -= 1
 
-    def _serve(self, versions: Mapping[int, Version]) -> None:
+    def _serve(self, versions: Mapping[int, ServedVersion]) -> None:
         for version in versions.values():
             version.holders += 1
         before, self._versions = self._versions, dict(sorted(versions.items(), reverse=True))

@@ -7,14 +7,15 @@ from typing import Any
 import anyio
 
 from aiotf import CallInfo, Error, Model
+from aiotf._model.lookup import find_signature
 from aiotf.errors import ClosedError, FailedPreconditionError, InvalidArgumentError, NotFoundError, UnknownError
 from aiotf.serving._catalog.config import opener
 from aiotf.serving._catalog.folders import Snapshot, version_number
 from aiotf.serving._metrics import Metrics
 
 
-class Version:
-    """`holders` counts the requests that use it, and the `Served` that list it."""
+class ServedVersion:
+    """One `Model` under a version number. `holders` counts the requests and the `Served` that keep it open."""
 
     def __init__(self, model: Model, snapshot: Snapshot | None = None) -> None:
         self._path = model.path  # read once, since a reload on another thread changes it
@@ -24,23 +25,16 @@ class Version:
         self.signatures = model.signatures
         self.holders = 0
 
-    async def require_fit_to_serve(self, replaced: "Version | None") -> None:
+    def require_fit_to_serve(self, replaced: "ServedVersion | None") -> None:
         """A signature may be dropped on purpose, but one that ran must not be broken, and one must be left."""
         if not self.signatures:
             raise FailedPreconditionError(f"The model at {self._path} has no signature, so nothing can be served.")
         for name in self.signatures:
-            if replaced and (problem := await self._problem_of(name)) and not await replaced._problem_of(name):
-                raise problem
-
-    async def _problem_of(self, signature: str) -> Error | None:
-        try:
-            async with self.model.map((), signature=signature):  # which checks the signature, and runs nothing
-                return None
-        except Error as error:
-            return error
+            if replaced and _can_run(replaced.model, name):
+                find_signature(self.model, name)  # which raises the reason if it cannot run here
 
     def require_unchanged(self) -> None:
-        """For after a run. Whoever gave the app a loaded `Model` may have reloaded it just before the run began."""
+        """Raise, after a run, if the `Model` is the user's and was reloaded, as another version may have answered."""
         if self.model.path != self._path:
             raise NotFoundError(f"Version {self.number} was replaced during the request.")
 
@@ -49,7 +43,7 @@ class Loader:
     def __init__(self, metrics: Metrics) -> None:
         self.metrics = metrics
         self.closed = False
-        self._open: list[Version] = []
+        self._open: list[ServedVersion] = []
 
     async def close_unheld(self) -> None:
         await self._close([version for version in self._open if not version.holders])
@@ -58,8 +52,8 @@ class Loader:
         self.closed = True
         await self._close(list(self._open))
 
-    async def load(self, name: str, snapshot: Snapshot, load_options: Mapping[str, Any]) -> Version:
-        """The caller is its first holder. Any failure is an `Error`."""
+    async def load(self, name: str, snapshot: Snapshot, load_options: Mapping[str, Any]) -> ServedVersion:
+        """The new version has one holder, the caller, who must let go of it. Every failure is an `aiotf.Error`."""
         if special := snapshot.special_file():
             raise InvalidArgumentError(f"{special} is a pipe or a device, not a file.")
         on_call = _both(self.metrics.call_observer(name), load_options.get("on_call"))
@@ -72,13 +66,13 @@ class Loader:
         if self.closed:
             await model.aclose()
             raise ClosedError("The app is closed.")
-        version = Version(model, snapshot)
+        version = ServedVersion(model, snapshot)
         version.holders = 1
         self._open.append(version)
         self.metrics.watch(name, model)
         return version
 
-    async def _close(self, versions: list[Version]) -> None:
+    async def _close(self, versions: list[ServedVersion]) -> None:
         async def close(model: Model) -> None:
             try:
                 await model.aclose()
@@ -91,11 +85,18 @@ class Loader:
                 group.start_soon(close, version.model)
 
 
+def _can_run(model: Model, signature: str) -> bool:
+    try:
+        return bool(find_signature(model, signature))
+    except Error:
+        return False
+
+
 def _both(ours: Callable[[CallInfo], None], theirs: Any) -> Any:
     if theirs is None:
         return ours
     if not callable(theirs) or inspect.iscoroutinefunction(theirs):
-        return theirs  # for the load to refuse
+        return theirs  # `Model.load` refuses it, and says why
 
     def on_call(call: CallInfo) -> None:
         ours(call)

@@ -1,46 +1,42 @@
-"""The gRPC requests and responses of Predict, Classify and Regress. Only the server itself needs grpcio."""
+"""The gRPC requests and responses of Predict, Classify and Regress."""
 
 import functools
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
 from aiotf import Model, TensorSpec
-from aiotf._formats.json_tensors import brief, find_signature, require_input
+from aiotf._formats.json_tensors import brief, require_input
 from aiotf._formats.tensor_protos import read_tensor, write_tensor
+from aiotf._model.lookup import find_signature
 from aiotf.errors import InvalidArgumentError
-from aiotf.serving._requests.examples import (
+from aiotf.serving._requests.limits import Claim
+from aiotf.serving._requests.methods import (
+    ParsedRequest,
     Tensors,
     claim_context,
     classes_and_scores,
     regressions,
     require_takes_examples,
 )
-from aiotf.serving._requests.limits import Claim
 
 
-class Run(NamedTuple):
-    """What a request asks of the model, and how the outputs fill in its response."""
-
-    signature: str
-    inputs: Tensors
-    fill_in: Callable[[Any, Tensors], None]
-
-
-def read_request(model: Model, method: str, request: Any, size: int, claim: Claim) -> Run:
+def read_request(model: Model, method: str, request: Any, response: Any, size: int, claim: Claim) -> ParsedRequest:
+    """`size` is the request's in bytes, and `response` is the message that the outputs will be written to."""
     name, signature = find_signature(model, request.model_spec.signature_name)
+    response.model_spec.signature_name = name
     if method == "predict":
-        wanted = _wanted_outputs(request.output_filter, signature.outputs)
-        return Run(name, _inputs(request.inputs, signature.inputs, size, claim), functools.partial(_outputs, wanted))
+        respond = functools.partial(_outputs, _wanted_outputs(request.output_filter, signature.outputs), response)
+        return ParsedRequest(name, _inputs(request.inputs, signature.inputs, size, claim), respond)
     require_takes_examples(method, name, signature)
     with_context = request.input.example_list_with_context
     examples = request.input.example_list.examples or with_context.examples
     if not examples:
         raise InvalidArgumentError("The input must have one or more examples.")
     claim_context(context := with_context.context, len(examples), claim)
-    fill_in = functools.partial(_classifications if method == "classify" else _regressions, len(examples))
-    return Run(name, {"inputs": np.array([context + example for example in examples], object)}, fill_in)
+    respond = functools.partial(_classifications if method == "classify" else _regressions, len(examples), response)
+    return ParsedRequest(name, {"inputs": np.array([context + example for example in examples], object)}, respond)
 
 
 def _wanted_outputs(output_filter: Any, outputs: Mapping[str, TensorSpec]) -> Mapping[str, TensorSpec]:
@@ -66,12 +62,13 @@ def _inputs(tensors: Mapping[str, Any], specs: Mapping[str, TensorSpec], size: i
     }
 
 
-def _outputs(wanted: Mapping[str, TensorSpec], response: Any, outputs: Tensors) -> None:
+def _outputs(wanted: Mapping[str, TensorSpec], response: Any, outputs: Tensors) -> Any:
     for name, spec in wanted.items():
         write_tensor(response.outputs[name], outputs[name], spec.dtype)
+    return response.SerializeToString()
 
 
-def _classifications(count: int, response: Any, outputs: Tensors) -> None:
+def _classifications(count: int, response: Any, outputs: Tensors) -> Any:
     classes, scores = classes_and_scores(count, outputs)
     if classes.dtype != object:
         raise InvalidArgumentError(f"The classes must be strings, but are {classes.dtype}. Use Predict.")
@@ -79,11 +76,13 @@ def _classifications(count: int, response: Any, outputs: Tensors) -> None:
         add = response.result.classifications.add().classes.add
         for label, score in zip(labels, row, strict=True):
             add(label=label.decode(errors="backslashreplace"), score=score)
+    return response.SerializeToString()
 
 
-def _regressions(count: int, response: Any, outputs: Tensors) -> None:
+def _regressions(count: int, response: Any, outputs: Tensors) -> Any:
     for value in _floats(regressions(count, outputs), "outputs"):
         response.result.regressions.add(value=value)
+    return response.SerializeToString()
 
 
 def _floats(array: Any, name: str) -> Any:

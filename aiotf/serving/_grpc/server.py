@@ -17,10 +17,9 @@ from aiotf._formats.serving_messages import message_class
 from aiotf.errors import InvalidArgumentError, UnavailableError
 from aiotf.serving._catalog.catalog import Catalog
 from aiotf.serving._catalog.served import Served
-from aiotf.serving._grpc.methods import Run, read_request
+from aiotf.serving._grpc.methods import read_request
 from aiotf.serving._requests import metadata
 from aiotf.serving._requests.errors import Refusal, describe_failure
-from aiotf.serving._requests.examples import Tensors
 from aiotf.serving._requests.limits import SMALL_BYTES, Claim, Limits, on_thread
 
 access_logger = logging.getLogger("aiotf.serving.access")
@@ -40,12 +39,12 @@ _LARGEST_MESSAGE = 2**31 - 1
 # A status travels percent-encoded in a header, and clients may refuse headers over 8 KiB.
 _LONGEST_DETAILS_BYTES = 2048
 _SIGNATURE_DEF_MAP_URL = "type.googleapis.com/tensorflow.serving.SignatureDefMap"
-# A message's progress cannot be seen, so the whole of it gets so many times `upload_timeout`.
+# grpcio does not show a message's progress, so the whole message gets this many times `upload_timeout`.
 _UPLOAD_TIMEOUTS = 3
 
 
 async def start_server(catalog: Catalog, limits: Limits, address: str, shares_port: bool) -> tuple[Any, int]:
-    """The running server and its port."""
+    """Listen on `address`, and return grpcio's server and the port that it took."""
     server = grpc.aio.server(
         options=[
             ("grpc.max_receive_message_length", int(min(limits.max_body_bytes, _LARGEST_MESSAGE))),
@@ -111,7 +110,7 @@ class _Method:
             raise InvalidArgumentError("The call has no request.")
         claim.grow_to(len(data))
         try:
-            return self._request_class.FromString(data), len(data)  # which would hold the GIL on a thread too
+            return self._request_class.FromString(data), len(data)  # Parsing holds the GIL, so a thread is no use.
         except DecodeError:
             raise InvalidArgumentError(f"The message is not a valid request for {self._name}.") from None
 
@@ -135,15 +134,9 @@ class _Method:
         version = served.admit(version.number, None)
         try:
             deadline = monotonic() + served.timeout
-            read = functools.partial(read_request, version.model, self._action, request, size, claim)
+            read = functools.partial(read_request, version.model, self._action, request, response, size, claim)
             run = read() if size <= SMALL_BYTES else await on_thread(size, read)
             outputs = await version.model.predict(run.inputs, signature=run.signature, timeout=deadline - monotonic())
-            return await claim.encode(functools.partial(_serialize, response, run), outputs)
+            return await claim.encode(run.respond, outputs)
         finally:
             served.release(version)
-
-
-def _serialize(response: Any, run: Run, outputs: Tensors) -> bytes:
-    response.model_spec.signature_name = run.signature
-    run.fill_in(response, outputs)
-    return bytes(response.SerializeToString())

@@ -43,13 +43,13 @@ class Refusal(Exception):
         self.headers = headers
 
 
-class Failure(NamedTuple):
+class ErrorReply(NamedTuple):
     status: int
     grpc_code: int
     message: str
 
 
-def describe_failure(error: Exception) -> Failure:
+def describe_failure(error: Exception) -> ErrorReply:
     status, code, message = 500, errors.InternalError.code, str(error)
     if isinstance(error, Refusal):
         status = error.status
@@ -60,11 +60,11 @@ def describe_failure(error: Exception) -> Failure:
         message = "The server failed. Its log has the cause."
     _drop_tracebacks(error)
     message = message[:_LONGEST_MESSAGE].encode(errors="backslashreplace").decode()
-    return Failure(status, _CODES.get(status, code), message)
+    return ErrorReply(status, _CODES.get(status, code), message)
 
 
 def _drop_tracebacks(error: BaseException | None) -> None:
-    """Their frames hold the request, and often the error too. Only a collection would free that, much later."""
+    """A traceback's frames hold the request's body, in a cycle that only the garbage collector would free."""
     while error is not None and error.__traceback__ is not None:
         error.__traceback__ = None
         error = error.__context__

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from aiotf.errors import OverloadedError
 from aiotf.serving._requests.errors import Refusal
 
-# So much of each request is not counted, so that large requests cannot shut out small ones. An ASGI server buffers as
+# The first 64 KiB of a request do not count, so that large ones cannot shut out small ones. An ASGI server buffers as
 # much for every connection in any case. It is also the most that is converted on the loop rather than on a thread.
 SMALL_BYTES = 64 * 1024
 _HUGE_BYTES = 4 * 1024 * 1024
@@ -24,7 +24,7 @@ _lanes: RunVar[tuple[anyio.CapacityLimiter, anyio.CapacityLimiter]] = RunVar("ai
 
 
 class Limits:
-    """One app's, shared by REST and gRPC."""
+    """One app's limits, and what is left of its `max_buffered_bytes`. REST and gRPC share them."""
 
     def __init__(self, max_body_bytes: float, max_buffered_bytes: float, upload_timeout: float) -> None:
         self.max_body_bytes = max_body_bytes
@@ -87,7 +87,7 @@ class Claim:
 
 
 def _bytes_in(array: NDArray[Any]) -> int:
-    """An array of strings holds only pointers."""
+    """For an array of strings, `nbytes` counts only the pointers."""
     return array.nbytes + (sum(map(len, array.flat)) if array.dtype.hasobject else 0)
 
 

@@ -8,7 +8,7 @@ from aiotf import Signature, TensorSpec
 from aiotf._formats.serving_messages import DTYPE_NAMES, message_class
 from aiotf._formats.tensor_protos import write_tensor
 from aiotf.serving._catalog.served import Served
-from aiotf.serving._catalog.versions import Version
+from aiotf.serving._catalog.versions import ServedVersion
 
 
 def status(served: Served, number: int | None, label: str | None) -> dict[str, Any]:
@@ -17,14 +17,14 @@ def status(served: Served, number: int | None, label: str | None) -> dict[str, A
     return {"model_version_status": [{"version": str(each), "state": "AVAILABLE", "status": ok} for each in numbers]}
 
 
-def metadata(name: str, version: Version) -> dict[str, Any]:
+def metadata(name: str, version: ServedVersion) -> dict[str, Any]:
     return {
         "model_spec": {"name": name, "signature_name": "", "version": str(version.number)},
         "metadata": {"signature_def": signature_def_map(version)},
     }
 
 
-def signature_def_map(version: Version) -> dict[str, Any]:
+def signature_def_map(version: ServedVersion) -> dict[str, Any]:
     return {"signature_def": {key: _signature_def(signature) for key, signature in version.signatures.items()}}
 
 

@@ -2,8 +2,8 @@
 
 import codecs
 import functools
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,34 +16,27 @@ from aiotf._formats.json_tensors import (
     decode_inputs,
     decode_string,
     encode_output,
-    find_signature,
     flatten,
     is_named,
 )
+from aiotf._model.lookup import find_signature
 from aiotf.errors import InvalidArgumentError
-from aiotf.serving._requests.examples import (
+from aiotf.serving._requests.limits import Claim
+from aiotf.serving._requests.methods import (
+    ParsedRequest,
     Tensors,
     claim_context,
     classes_and_scores,
     regressions,
     require_takes_examples,
 )
-from aiotf.serving._requests.limits import Claim
 from aiotf.serving._rest.json_text import serialize, too_deep
 from aiotf.serving._rest.long_json import LongList, parse_long, pieces_of, require_time_left, whole
 
 _ELEMENTS_A_PIECE = 16 * 1024
 
 
-class Run(NamedTuple):
-    """What a request asks of the model, and how the outputs become its response."""
-
-    signature: str
-    inputs: Tensors
-    respond: Callable[[Tensors], bytes]
-
-
-def read_request(model: Model, method: str, body: bytes, claim: Claim, deadline: float) -> Run:
+def read_request(model: Model, method: str, body: bytes, claim: Claim, deadline: float) -> ParsedRequest:
     request = parse_long(body.removeprefix(codecs.BOM_UTF8), deadline)
     if type(request) is not dict:
         raise InvalidArgumentError('The body must be a JSON object, such as {"instances": [...]}.')
@@ -52,13 +45,13 @@ def read_request(model: Model, method: str, body: bytes, claim: Claim, deadline:
         if ("instances" in request) == ("inputs" in request):
             raise InvalidArgumentError('The request must have either "instances" or "inputs", and not both.')
         if "inputs" in request:
-            return Run(name, _read_inputs(request["inputs"], signature.inputs), _outputs)
+            return ParsedRequest(name, _read_inputs(request["inputs"], signature.inputs), _outputs)
         count, inputs = _read_instances(request["instances"], signature.inputs)
-        return Run(name, inputs, functools.partial(_predictions, count, signature))
+        return ParsedRequest(name, inputs, functools.partial(_predictions, count, signature))
     require_takes_examples(method, name, signature)
     examples = _read_examples(request, claim, deadline)
     respond = functools.partial(_classifications if method == "classify" else _regressions, len(examples))
-    return Run(name, {"inputs": examples}, respond)
+    return ParsedRequest(name, {"inputs": examples}, respond)
 
 
 def _read_inputs(value: Any, specs: Mapping[str, TensorSpec]) -> Tensors:

@@ -15,6 +15,7 @@ from tensorflow_serving.apis import (
     inference_pb2,
     model_service_pb2_grpc,
     predict_pb2,
+    prediction_log_pb2,
     prediction_service_pb2_grpc,
     regression_pb2,
 )
@@ -84,7 +85,8 @@ def test_the_schema_matches_tf_servings():
             for value in field.enum_type.values if field.enum_type else ():
                 assert other.enum_type.values_by_name[value.name].number == value.number
 
-    for module in classification_pb2, get_model_metadata_pb2, get_model_status_pb2, predict_pb2, regression_pb2:
+    modules = classification_pb2, get_model_metadata_pb2, get_model_status_pb2, predict_pb2, regression_pb2
+    for module in *modules, prediction_log_pb2:
         for name, theirs in module.DESCRIPTOR.message_types_by_name.items():
             if name in serving_messages.SCHEMA:
                 compare(serving_messages.message_class(name).DESCRIPTOR, theirs)

@@ -11,6 +11,7 @@ import grpc
 import pytest
 
 import aiotf
+from aiotf._formats.serving_messages import message_class
 from aiotf.serving import create_app
 from aiotf.serving._grpc.server import start_server
 from aiotf.serving._requests import limits as request_limits
@@ -117,3 +118,13 @@ async def test_the_servers_own_timeouts_hold_for_a_client_without_a_deadline(mod
         assert await code_of(channel.unary_unary(GRPC_PREDICT)(grpc_request("m"))) == "DEADLINE_EXCEEDED"
         silent = channel.stream_unary(GRPC_PREDICT)()
         assert (await code_of(silent), "did not arrive" in await silent.details()) == ("DEADLINE_EXCEEDED", True)
+
+
+async def test_the_default_signature_is_the_one_that_predict_takes(awkward):
+    """A TF1 Hub module has the signatures `default` and `other`."""
+    async with await aiotf.Model.load(awkward / "hub") as model, clients(create_app({"m": model})) as (rest, channel):
+        expected = pytest.approx((await model.predict(["b"]))["y"][0].tolist())
+        assert (await rest.post("/v1/models/m:predict", json={"inputs": ["b"]})).json() == {"outputs": [expected]}
+        text = {"dtype": "DT_STRING", "tensor_shape": {"dim": [{"size": 1}]}, "string_val": [b"b"]}
+        answer = await channel.unary_unary(GRPC_PREDICT)(predict_request({"name": "m"}, x=text))
+        assert message_class("PredictResponse").FromString(answer).model_spec.signature_name == "default"

@@ -1,7 +1,7 @@
-"""What Classify and Regress mean, over REST and gRPC alike: which signatures suit them, and how outputs are read."""
+"""What the methods mean, over REST and gRPC alike: which signatures suit them, and how their outputs are read."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,8 +13,16 @@ from aiotf.serving._requests.limits import Claim
 Tensors = Mapping[str, NDArray[Any]]
 
 
+class ParsedRequest(NamedTuple):
+    """What a request asks of the model, and the function that makes the response from the model's outputs."""
+
+    signature: str
+    inputs: Tensors
+    respond: Callable[[Tensors], bytes]
+
+
 def require_takes_examples(method: str, name: str, signature: Signature) -> None:
-    """By inputs and outputs, since TensorFlow 2 gives every signature the method name of `:predict`."""
+    """Refuse a signature that does not suit Classify or Regress. TF 2 gives every one the same method name."""
     wanted = ("classes", "scores") if method == "classify" else ("outputs",)
     examples = signature.inputs.get("inputs")
     if examples is None or examples.dtype is not DType.string or signature.outputs.keys().isdisjoint(wanted):
@@ -25,14 +33,14 @@ def require_takes_examples(method: str, name: str, signature: Signature) -> None
 
 
 def claim_context(context: bytes, count: int, claim: Claim) -> None:
-    """It is put before each example, since protocol buffers merge when they are concatenated."""
+    """Count `count` copies of a context. One goes before each example, since joined messages parse as merged."""
     if len(context) * count > (limit := claim.limits.max_body_bytes):
         raise InvalidArgumentError(f"The context, repeated for each example, is over the limit of {limit:,} bytes.")
     claim.grow_to(len(context) * count)
 
 
 def classes_and_scores(count: int, outputs: Tensors) -> tuple[NDArray[Any], NDArray[Any]]:
-    """Each with a row for each example. A signature may lack one of the two."""
+    """Both have the shape (count, classes). If the signature lacks one, it is filled with empty labels or zeros."""
     shapes = [outputs[name].shape for name in ("classes", "scores") if name in outputs]
     if shapes[0] != shapes[-1] or len(shapes[0]) != 2 or shapes[0][0] != count:
         raise InvalidArgumentError(f"Classes and scores must have the shape ({count}, classes), but have {shapes}.")

@@ -24,13 +24,13 @@ from aiotf._loading.graph_source import GraphSource
 from aiotf._loading.saved_model import Source, Tags
 from aiotf._model.call_info import OnCall, Report, reporter, require_on_call
 from aiotf._model.map import open_map
-from aiotf._model.optimization import Precision, require_optimization
 from aiotf._model.profile import Profile, profile_run
 from aiotf._model.reloading import EndpointJob, Reload, Versions
 from aiotf._model.signature import Signature, SignatureEndpoint
 from aiotf._model.version import Settings, load_version
 from aiotf._model.warmup import require_warmup
 from aiotf._ops.libraries import OpLibraries
+from aiotf._optimize.optimizer import Precision, require_optimization
 from aiotf._util.checks import require_count, require_path
 from aiotf._values.dtypes import Array
 from aiotf.errors import DeadlineExceededError

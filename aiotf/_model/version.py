@@ -15,10 +15,12 @@ from aiotf._core.job import Job
 from aiotf._loading.diagnosis import SignatureCheck
 from aiotf._loading.initialization import INIT_SIGNATURE
 from aiotf._loading.saved_model import Opened, Source, aborted_on_failure
+from aiotf._model.examples import subject_for
 from aiotf._model.kernels import check_kernels
-from aiotf._model.optimization import Optimizer, Precision
-from aiotf._model.signature import Signature, SignatureEndpoint, read_signature
+from aiotf._model.signature import Signature, SignatureEndpoint, components, read_signature
 from aiotf._model.warmup import Warmup, samples_by_signature, warm_up
+from aiotf._optimize.optimizer import Optimizer, Precision
+from aiotf._program.references import node_of
 from aiotf._util.messages import listing, suggestion
 from aiotf.errors import Error, FailedPreconditionError, InvalidArgumentError
 from aiotf.executor import Executor
@@ -54,8 +56,7 @@ def load_version(job: Job, source: Source, settings: Settings, replacing: "Versi
         _logger.info("Loaded %s in %.2f s.", version.folder, monotonic() - start)
         if settings.optimization is not None:
             samples = samples_by_signature(settings.warmup, version.folder, version.endpoint)
-            optimizer = Optimizer(job, opened, settings.optimization, settings.check_shapes, samples)
-            optimizer.run([version.endpoint(name) for name in version.runnable], is_remote=bool(source.target))
+            version.optimize(job, settings.optimization, {name: samples.get(name, []) for name in version.runnable})
         warm_up(job, settings.warmup, version.folder, version.endpoint, version.runnable)
     return version
 
@@ -79,6 +80,10 @@ class Version:
         self._problems: dict[str, Error] = {}
         self._names = sorted(name for name in meta_graph.signature_def if name not in _INTERNAL_SIGNATURES)
         self._default = _default_among(self._names)
+        definitions = [found for name, found in meta_graph.signature_def.items() if name != INIT_SIGNATURE]
+        infos = [info for definition in definitions for info in definition.outputs.values()]
+        roots = sorted({node_of(name) for info in infos for _, name in components("", info)})
+        self._new_optimizer = functools.partial(Optimizer, runtime, self.folder, roots)
         graph = runtime.graph
         checker = SignatureCheck(graph, meta_graph, opened.initializers)
         # Nothing is known here of another machine's kernels.
@@ -107,6 +112,11 @@ class Version:
             self._check_batching_names(settings.batching)
         self._new_session = functools.partial(Session._adopt, runtime, settings.executor, settings.check_shapes)
         self._session: Callable[[], Session | None] = lambda: None
+
+    def optimize(self, job: Job, precision: Precision, samples: dict[str, list[Any]]) -> None:
+        """Optimize the signatures that `samples` names. One whose list is empty is checked on a made input."""
+        subjects = [subject_for(job, self.endpoint(name), inputs) for name, inputs in samples.items()]
+        self._new_optimizer(job, precision).run(subjects, is_remote=bool(self.source.target))
 
     def session_for(self, model: object) -> Session:
         """The session keeps the model alive. It is held weakly here, or the two would wait for the collector."""

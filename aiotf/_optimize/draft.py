@@ -1,157 +1,189 @@
 """One signature's nodes while the optimizing passes work on them."""
 
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from aiotf._ops.registry import op_def
-from aiotf._program.program import FreshNames, Program, copy_of, new_node
-from aiotf._program.references import Reference, control_inputs, node_of
-from aiotf._values.dtypes import NUMPY_DTYPES, Array, DType, Shape
-from aiotf._values.tensors import array_from_proto
-
-FLOAT = {"type": int(DType.float32)}
-INT = {"type": int(DType.int32)}
-
-_DTYPES = {NUMPY_DTYPES[dtype]: dtype for dtype in (DType.float32, DType.int32, DType.int64)}
+from aiotf._ops.attrs import encode_attr, kind_of
+from aiotf._ops.registry import registered_ops
+from aiotf._optimize.nodes import Node, Value, tensor_types
+from aiotf._optimize.shapes import Shapes, merged
+from aiotf._program.program import FreshNames
+from aiotf._util.toposort import needs_first
+from aiotf._values import protos
+from aiotf._values.dtypes import Array, DType, Shape
 
 
-class Draft(Program):
-    """A copy of what some fetches need. Passes change it in place, and the model's own nodes stay as they are.
+class Draft:
+    """A copy of what some fetches need. The model's own nodes stay as they are.
 
-    A tensor has one spelling here, so inputs can be compared as text. The constants that passes make are in
-    `values` and not in their NodeDefs, since every copy of a large message would hold the GIL.
+    A pass builds new values with `add` or `like`, and then calls `replace`. The constants that passes make are arrays
+    and not messages, since every copy of a large message would hold the GIL.
     """
 
-    def __init__(
-        self, model: Program, shapes: Mapping[str, Shape], feeds: Sequence[str], fetches: Sequence[str]
-    ) -> None:
-        super().__init__(functions=model.functions)
-        self.fresh_name = FreshNames(model.nodes)
-        self.shapes = dict(shapes)
-        self.values: dict[str, Array] = {}
-        self.feeds = [str(Reference.parse(feed)) for feed in feeds]
-        # Nodes that the optimized signature uses as they are in the model: its inputs, resources and constants.
-        self.shared = set(map(node_of, feeds))
-        self.nodes.update({name: new_node(name, "Placeholder") for name in self.shared})
-        for node in model.needed_by(map(node_of, fetches), set(map(Reference.parse, feeds))):
-            if node.name in self.shared:
-                continue
-            if node.op == "Const" and not node.input:
-                self.shared.add(node.name)
-                self.nodes[node.name] = node
-            elif node.op == "Placeholder" or self._holds_state(node):
-                self.shared.add(node.name)
-                self.nodes[node.name] = copy_of(node)
-                del self.nodes[node.name].input[:]
-            else:
-                self.adopt(node, node.name, [str(Reference.parse(text)) for text in node.input])
-        # A node that stands for the caller makes a fetch count as a use, and follows it when a pass renames it.
-        self._caller = self.nodes[self.add("caller", "NoOp", [str(Reference.parse(fetch)) for fetch in fetches])]
-        self.prune()
-
-    def _holds_state(self, node: Any) -> bool:
-        """A copy of a table or a variable would be a new one, and empty. A TensorArray lasts for only one run."""
-        if node.op in self.functions or node.op.startswith(("TensorArray", "Stack")):
-            return False
-        spec = op_def(node.op)
-        return spec.is_stateful and any(output.is_ref or output.dtype is DType.resource for output in spec.outputs)
+    def __init__(self, functions: Mapping[str, Any], taken_names: Iterable[str] = ()) -> None:
+        self.only_cpus = True  # whether the session has no other device
+        self.functions = dict(functions)  # FunctionDefs by name. A pass may add its own.
+        self.feeds: list[Value] = []
+        self.edits = 0
+        self._fresh_name = FreshNames(taken_names)
+        self._shapes = Shapes()
+        self._perhaps_unused: list[Node] = []
+        self._nodes: dict[Node, None] = {}
+        # A node that stands for the caller makes a fetch count as a use.
+        self.caller = self.new_node("caller", "NoOp", {})
+        # New nodes take its name and its device, so that a profile still shows the user's layer.
+        self.focus = self.caller
 
     @property
-    def fetches(self) -> list[str]:
-        return list(self._caller.input)
+    def fetches(self) -> list[Value]:
+        return self.caller.inputs
 
-    def own_nodes(self) -> list[Any]:
-        """Those that must be added to the model's graph, inputs first."""
-        return [node for name, node in self.nodes.items() if name not in self.shared and node is not self._caller]
+    def nodes(self, also: Iterable[Node] = ()) -> list[Node]:
+        """The caller and all that it needs. Inputs come first, except on the way back into a TF1 loop."""
+        return needs_first([self.caller, *also], Node.needs)
 
-    def adopt(self, original: Any, name: str, inputs: Iterable[str]) -> Any:
-        """Add a copy of a node, with every attribute spelled out."""
-        node = self.nodes[name] = copy_of(original)
-        node.name, node.input[:] = name, list(inputs)
-        if "_output_shapes" in node.attr:
-            for port, shape in enumerate(node.attr["_output_shapes"].list.shape):
-                if not shape.unknown_rank:
-                    sizes = tuple(None if dim.size < 0 else dim.size for dim in shape.dim)
-                    self.shapes[str(Reference(name, port))] = sizes
-        for key in "_output_shapes", "_class":  # a pass would make them untrue
-            node.attr.pop(key, None)
-        if node.op not in self.functions:
-            for key, attr in op_def(node.op).attrs.items():
-                if key not in node.attr and attr.HasField("default_value"):
-                    node.attr[key].CopyFrom(attr.default_value)
-        if node.op == "Add" and node.attr["T"].type == DType.float32:
-            node.op = "AddV2"
+    def own_nodes(self) -> list[Node]:
+        """Those that must be added to the model's graph."""
+        return [node for node in self.nodes()[:-1] if not node.is_shared]
+
+    def __contains__(self, node: Node) -> bool:
+        return node in self._nodes
+
+    def add(self, op: str, *operands: Any, **attrs: Any) -> Value:
+        """The first output of `add_node`."""
+        return self.add_node(op, *operands, **attrs).output
+
+    def add_node(self, op: str, *operands: Any, waits: Iterable[Node] = (), **attrs: Any) -> Node:
+        """An operand that is not a Value becomes a constant, and an attribute may be a Python value or an AttrValue.
+
+        The types of the inputs, and the length of an op's first list of inputs, are inferred.
+        """
+        inputs = [operand if isinstance(operand, Value) else self.constant(operand) for operand in operands]
+        definition = self.definition(op)
+        kinds = {attr.name: attr.type for attr in definition.attr}
+        for key, value in (attrs := {**_inferred_attrs(definition, inputs), **attrs}).items():
+            if not isinstance(value, protos.AttrValue):
+                attrs[key] = encode_attr(kinds.get(key) or kind_of(key, value, key), value, f"{key!r} of {op}")
+        node = self.new_node(self._fresh_name(f"{self.focus.layer}/{op}"), op, attrs)
+        node.layer, node.device = self.focus.layer, self.focus.device
+        self.connect(node, inputs, waits)
         return node
 
-    def add(self, name: str, op: str, inputs: Iterable[str] = (), device: str = "", **attrs: dict[str, Any]) -> str:
-        """Add a node under a free name like `name`, and return that name."""
-        name = self.fresh_name(name)
-        self.adopt(new_node(name, op, (), device, **attrs), name, inputs)
-        return name
+    def like(self, node: Node, *operands: Any, **changed_attrs: Any) -> Value:
+        """The output of a copy of `node` with other operands."""
+        focus, self.focus = self.focus, node
+        copy = self.add(node.op, *operands, **{"waits": node.waits, **node.attrs, **changed_attrs})
+        self.focus = focus
+        return copy
 
-    def add_beside(self, node: Any, op: str, inputs: Iterable[str], **attrs: dict[str, Any]) -> str:
-        """Add a node that does part of `node`'s work, so that an error in it still names the user's layer."""
-        return self.add(f"{node.name}/{op}", op, inputs, node.device, **attrs)
+    def constant(self, value: Any, dtype: DType | None = None) -> Value:
+        """Python's numbers become int32 or float32. A bfloat16 constant is given as the bits of uint16."""
+        array: Array = np.asarray(value)
+        if not isinstance(value, (np.ndarray, np.generic)) and array.dtype.kind != "b":
+            array = array.astype(np.float32 if array.dtype.kind == "f" and array.size else np.int32)
+        constant = self.add("Const", dtype=dtype or DType[array.dtype.name])
+        constant.array = array
+        return constant
 
-    def constant(self, beside: Any, value: Array) -> str:
-        name = self.add_beside(beside, "NoOp", ())
-        self.make_constant(self.nodes[name], value)
-        return name
+    def replace(self, old: Value, new: Value, users: Iterable[Node] | None = None) -> None:
+        """Give `new`, which is the same tensor as `old`, to all of its users or to those named."""
+        self._shapes.note_equal(old, new)
+        new.claim = merged(new.claim, old.claim)
+        for user in dict.fromkeys(old.users if users is None else users):
+            self.connect(user, [new if value is old else value for value in user.inputs], user.waits)
 
-    def integers(self, beside: Any, value: Any) -> str:
-        return self.constant(beside, np.array(value, np.int32))
+    def connect(self, node: Node, inputs: Iterable[Value], waits: Iterable[Node]) -> None:
+        """Set all that a node takes and waits for. It must go on computing the same tensors."""
+        inputs, waits = list(inputs), list(dict.fromkeys(waits))
+        self._perhaps_unused += node.needs()
+        for value in node.inputs:
+            value.users.remove(node)
+        for earlier in node.waits:
+            earlier.waiters.remove(node)
+        node.inputs, node.waits = inputs, waits
+        for value in inputs:
+            value.users.append(node)
+        for earlier in waits:
+            earlier.waiters.append(node)
+        self.edits += 1
 
-    def replace(self, node: Any, op: str, inputs: Iterable[str], **attrs: dict[str, Any]) -> None:
-        """Compute the same tensor another way. Its consumers need no change."""
-        inputs = list(inputs)
-        node.CopyFrom(self.adopt(new_node(node.name, op, (), node.device, **attrs), node.name, inputs))
-        self.nodes[node.name] = node
+    def sweep(self) -> None:
+        """Drop the nodes that edits have left unused, and with them their arrays. The runner of passes calls it."""
+        while self._perhaps_unused:
+            node = self._perhaps_unused.pop()
+            is_used = node.waiters or any(value.users for value in node.outputs)
+            if node in self._nodes and not is_used and node is not self.caller:
+                self.connect(node, (), ())
+                del self._nodes[node]
+                for value in node.outputs:
+                    value.array = None
 
-    def make_constant(self, node: Any, value: Array) -> None:
-        self.replace(node, "Const", (), dtype={"type": int(_DTYPES[value.dtype])})
-        self.values[node.name] = value
-        self.shapes[node.name] = value.shape
+    def clear(self) -> None:
+        """Let go of everything now. Nodes refer to each other, so they would wait for the garbage collector."""
+        for node in self._nodes:
+            for value in node.outputs:
+                value.array = None
+            vars(node).clear()
+        self._nodes.clear()
+        self.functions.clear()
+        self._shapes.clear()
 
-    def producer(self, tensor: str) -> Any:
-        return self.nodes[node_of(tensor)]
+    def new_node(self, name: str, op: str, attrs: Mapping[str, Any]) -> Node:
+        """A node with no inputs yet, and exactly that name."""
+        definition = self.definition(op)
+        defaults = {attr.name: attr.default_value for attr in definition.attr if attr.HasField("default_value")}
+        node = Node(name, op, {**defaults, **attrs}, self._shapes.prove)
+        dtypes = [dtype for _, types in tensor_types(definition.output_arg, node.attrs) for dtype in types]
+        node.outputs = [Value(node, port, dtype) for port, dtype in enumerate(dtypes)]
+        self._nodes[node] = None
+        self._perhaps_unused.append(node)
+        return node
 
-    def is_constant(self, tensor: str) -> bool:
-        """A constant with a control input is not one: it may be in a loop, or in a branch that is not taken."""
-        node = self.producer(tensor)
-        return bool(node.op == "Const" and not node.input)
+    def fresh_name(self, wanted: str) -> str:
+        return self._fresh_name(wanted)
 
-    def value(self, tensor: str) -> Array | None:
-        """The value of a constant of float32, int32 or int64. Do not write to it."""
-        if tensor not in self.values and self.is_constant(tensor):
-            node = self.producer(tensor)
-            if node.attr["dtype"].type in _DTYPES.values():
-                self.values[tensor] = array_from_proto(node.attr["value"].tensor, f"The constant {tensor!r}")
-        return self.values.get(tensor)
+    def add_feed(self, value: Value, shape: Shape) -> None:
+        """The plan of an optimized signature leaves a feed of any other shape to the plain one."""
+        self.feeds.append(value)
+        self._shapes.declare(value, shape)
 
-    def find(self, *ops: str) -> list[Any]:
-        """The float32 nodes of these types that wait for nothing but their operands, inputs first."""
-        return [node for node in self.nodes.values() if node.op in ops and is_plain_float(node)]
+    def definition(self, op: str) -> Any:
+        """The OpDef of an op, or of a function that is called by its name."""
+        return self.functions[op].signature if op in self.functions else registered_ops()[op]
 
-    def uses(self) -> dict[str, list[Any]]:
-        """For each node, the nodes that take an output of it or wait for it, once for each such input."""
-        uses = defaultdict(list)
-        for node in self.nodes.values():
-            for text in node.input:
-                uses[node_of(text)].append(node)
-        return uses
-
-    def prune(self) -> None:
-        """Drop what no fetch needs, and put inputs before their consumers. Every pass ends with this."""
-        self.nodes = {node.name: node for node in self.needed_by([self._caller.name])}
-        self.values = {name: value for name, value in self.values.items() if name in self.nodes}
-
-
-def is_plain_float(node: Any) -> bool:
-    return "T" in node.attr and node.attr["T"].type == DType.float32 and not control_inputs(node)
+    def check(self) -> None:
+        """Raise AssertionError if the nodes do not form a sound graph."""
+        nodes = self.nodes()
+        places = {node: place for place, node in enumerate(nodes)}
+        has_loop = any(node.op.endswith("NextIteration") for node in nodes)
+        assert len({node.name for node in nodes}) == len(nodes), "Two nodes have one name."
+        uses = Counter((value, node) for node in self._nodes for value in node.inputs)
+        users = Counter((value, user) for node in self._nodes for value in node.outputs for user in value.users)
+        assert uses == users, "A value's users are not the nodes that take it."
+        for node in nodes:
+            assert node in self._nodes, f"{node} is used after it was dropped."
+            assert has_loop or all(places[earlier] < places[node] for earlier in node.needs()), f"{node} needs itself."
+            if not node.is_shared and node is not self.caller:
+                arguments = tensor_types(self.definition(node.op).input_arg, node.attrs)
+                expected = [dtype for _, types in arguments for dtype in types]
+                assert [value.dtype for value in node.inputs] == expected, f"{node} has inputs of the wrong types."
 
 
-def is_channels_last(node: Any) -> bool:
-    return "data_format" not in node.attr or bool(node.attr["data_format"].s.endswith(b"C"))
+def _inferred_attrs(definition: Any, inputs: Sequence[Value]) -> dict[str, Any]:
+    attrs: dict[str, Any] = {}
+    dtypes = [value.dtype for value in inputs]
+    singles = [argument for argument in definition.input_arg if not (argument.number_attr or argument.type_list_attr)]
+    list_lengths = [len(inputs) - len(singles)]
+    for argument in definition.input_arg:
+        count = 1 if argument in singles else list_lengths.pop() if list_lengths else 0
+        own, dtypes = dtypes[:count], dtypes[count:]
+        if argument.number_attr:
+            attrs[argument.number_attr] = count
+        if argument.type_list_attr:
+            attrs[argument.type_list_attr] = protos.AttrValue(list={"type": own})
+        elif argument.type_attr and own:
+            attrs.setdefault(argument.type_attr, protos.AttrValue(type=own[0]))
+    return attrs

@@ -11,10 +11,16 @@ import numpy as np
 from aiotf._core.job import Job
 from aiotf._graph.operation import Output
 from aiotf._ops.registry import registered_ops
-from aiotf._optimize.passes.onednn_kernels import KERNELS
 from aiotf._session.plan import RunOptions, RunPlan
 from aiotf._values.dtypes import Array
 from aiotf.native import load
+
+# The kernel that also applies a bias and an activation, for each op that has one.
+KERNELS = {
+    "Conv2D": "_MklNativeFusedConv2D",
+    "DepthwiseConv2dNative": "_MklNativeFusedDepthwiseConv2dNative",
+    "MatMul": "_MklNativeFusedMatMul",
+}
 
 _CPU_INFO = Path("/proc/cpuinfo")
 # tensorflow::IsMKLEnabled(), which weighs TF_ENABLE_ONEDNN_OPTS and the CPU. The C API has nothing like it.

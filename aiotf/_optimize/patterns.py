@@ -4,42 +4,44 @@ A pattern is one of:
 - a tuple of an op and the patterns of its one or two operands. A Mean must be over the last axis, and keep it;
 - a list of patterns, of which any may fit;
 - a float, for a scalar constant of that value;
-- a name, for any tensor, but the same one wherever the name recurs.
+- a name, for any value, but the same one wherever the name recurs.
 """
 
 import math
 from collections.abc import Iterator
 from typing import Any
 
-from aiotf._optimize.draft import Draft, is_plain_float
+from aiotf._optimize.nodes import Node, Value
 
+# Each element of the result depends on one element of each operand.
+ELEMENTWISE = frozenset(
+    {"BiasAdd", "AddV2", "Sub", "Mul", "RealDiv", "Neg", "Square", "Pow"}
+    | {"Relu", "Relu6", "LeakyRelu", "Elu", "Sigmoid", "Tanh", "Erf", "Erfc"}
+)
 _COMMUTATIVE = ("AddV2", "Mul", "Maximum", "SquaredDifference")
 
 
-def matches(draft: Draft, tensor: str, pattern: Any, named: dict[str, str]) -> Iterator[dict[str, str]]:
-    """Each way to extend `named`, the tensors for the pattern's names, so that `tensor` fits the pattern."""
+def matches(value: Value, pattern: Any, named: dict[str, Value]) -> Iterator[dict[str, Value]]:
+    """Each way to extend `named`, the values for the pattern's names, so that `value` fits the pattern."""
     if isinstance(pattern, str):
-        if named.get(pattern, tensor) == tensor:
-            yield {**named, pattern: tensor}
+        if named.get(pattern, value) is value:
+            yield {**named, pattern: value}
     elif isinstance(pattern, float):
-        value = draft.value(tensor)
-        if value is not None and not value.ndim and math.isclose(value, pattern, rel_tol=1e-6):
+        if (array := value.constant) is not None and not array.ndim and math.isclose(array, pattern, rel_tol=1e-6):
             yield named
     elif isinstance(pattern, list):
         for alternative in pattern:
-            yield from matches(draft, tensor, alternative, named)
-    elif (node := draft.producer(tensor)).op == pattern[0] and is_plain_float(node):
+            yield from matches(value, alternative, named)
+    elif (node := value.producer).op == pattern[0] and node.is_plain_float:
         if len(pattern) == 2:
-            if node.op != "Mean" or _is_over_last_axis(draft, node):
-                yield from matches(draft, node.input[0], pattern[1], named)
+            if node.op != "Mean" or _is_over_last_axis(node):
+                yield from matches(node.inputs[0], pattern[1], named)
             return
-        for first, second in [node.input, node.input[::-1]] if node.op in _COMMUTATIVE else [node.input]:
-            for partial in matches(draft, first, pattern[1], named):
-                yield from matches(draft, second, pattern[2], partial)
+        for first, second in [node.inputs, node.inputs[::-1]] if node.op in _COMMUTATIVE else [node.inputs]:
+            for partial in matches(first, pattern[1], named):
+                yield from matches(second, pattern[2], partial)
 
 
-def _is_over_last_axis(draft: Draft, mean: Any) -> bool:
-    axes, shape = draft.value(mean.input[1]), draft.shapes.get(mean.input[0])
-    if axes is None or axes.size != 1 or not shape:
-        return False
-    return bool(mean.attr["keep_dims"].b) and axes.item() in (-1, len(shape) - 1)
+def _is_over_last_axis(mean: Node) -> bool:
+    axes, last = mean.inputs[1].constant, (mean.inputs[0].rank or 0) - 1
+    return axes is not None and mean.attr("keep_dims") and axes.ravel().tolist() in ([-1], [last])

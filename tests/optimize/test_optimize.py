@@ -8,10 +8,9 @@ import numpy as np
 import pytest
 
 import aiotf
-from aiotf._model import optimization
 from aiotf._model.made_inputs import made_inputs
-from aiotf._model.optimized_answers import difference
-from aiotf._optimize import pipeline as passes
+from aiotf._optimize import optimizer as optimization
+from aiotf._optimize.answers import difference
 from aiotf.errors import DeadlineExceededError, InvalidArgumentError
 from tests.stopping.test_models import cancel_in_tensorflow, failed_a_check
 from tests.stopping.test_models import outcomes as outcomes
@@ -35,7 +34,7 @@ def log(caplog):
     caplog.set_level(logging.INFO, "aiotf")
 
     def line():
-        (record,) = (record for record in caplog.records if record.module == "optimization")
+        (record,) = (record for record in caplog.records if record.module == "optimizer")
         assert "\n" not in record.message
         return record.levelname, record.message
 
@@ -84,10 +83,10 @@ async def test_an_assertion_still_fails(small_networks):
 @pytest.mark.parametrize("has_sample", [False, True])
 async def test_a_wrong_pass_is_caught(small_networks, small_answers, log, monkeypatch, has_sample):
     def flip_a_filter(draft):
-        (name,) = (name for name, value in draft.values.items() if value.ndim == 4)
-        draft.values[name] = draft.values[name][:, :, ::-1]  # which an image of ones would not show
+        (weights,) = (node.inputs[1] for node in draft.nodes() if node.op == "Conv2D")
+        draft.replace(weights, draft.constant(weights.constant[:, :, ::-1]))  # which an image of ones would not show
 
-    monkeypatch.setattr(passes, "fold_padding", flip_a_filter)
+    monkeypatch.setattr(optimization, "FOLDING", [*optimization.FOLDING, flip_a_filter])
     x, expected = small_answers["batch_norm"][1]
     warmup = x if has_sample else None
     async with await aiotf.Model.load(small_networks / "batch_norm", optimize=True, warmup=warmup) as model:
@@ -97,11 +96,15 @@ async def test_a_wrong_pass_is_caught(small_networks, small_answers, log, monkey
 
 
 async def test_a_pass_that_fails_leaves_the_model_as_saved(small_networks, small_answers, log, monkeypatch):
-    monkeypatch.setattr(passes, "fold_padding", lambda draft: {}["unforeseen"])
+    def stumble(draft):
+        raise KeyError("unforeseen")
+
+    monkeypatch.setattr(optimization, "FOLDING", [stumble])
     x, expected = small_answers["dense"][1]
     async with await aiotf.Model.load(small_networks / "dense", optimize=True) as model:
         assert_close(await model.predict(x), expected)
-    assert "optimizing it failed (KeyError" in log()[1]
+    assert "the pass stumble failed" in log()[1]
+    assert "(KeyError" in log()[1]
 
 
 async def test_random_answers_cannot_be_checked(small_networks):

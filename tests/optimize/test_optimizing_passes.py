@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import aiotf
-from aiotf._model import optimization
+from aiotf._optimize import optimizer as optimization
 from aiotf._optimize.onednn import cpu_has_bfloat16, onednn_is_on, onednn_kernels_pay
 from aiotf._optimize.passes.bfloat16 import _rounded_bits
 from tests.support import run_python

@@ -4,70 +4,48 @@ Sums over an axis, norms, softmax and every fetch stay in float32. TensorFlow's 
 a whole session, so it would also change the signatures that train, and the plain ones that this one is checked against.
 """
 
-from typing import Any
-
 import numpy as np
 
-from aiotf._optimize.draft import FLOAT, Draft, is_channels_last, is_plain_float
-from aiotf._optimize.passes.delay_reshapes import ELEMENTWISE
-from aiotf._optimize.passes.onednn_kernels import KERNELS
+from aiotf._optimize.draft import Draft
+from aiotf._optimize.nodes import Node, Value
+from aiotf._optimize.onednn import KERNELS
+from aiotf._optimize.patterns import ELEMENTWISE
+from aiotf._optimize.rules import require, rule
 from aiotf._values.dtypes import Array, DType
 
-_BFLOAT16 = {"type": int(DType.bfloat16)}
 _PRODUCTS = frozenset({"Conv2D", "DepthwiseConv2dNative", "MatMul", "BatchMatMulV2", *KERNELS.values()})
 # These have the tensor as their first input, and then only sizes or axes.
-_MOVING = frozenset({"Reshape", "Squeeze", "ExpandDims", "Transpose", "Pad", "MaxPool", "Shape"})
+_MOVING = frozenset({"Reshape", "Squeeze", "ExpandDims", "Transpose", "Pad", "MaxPool", "Shape", "EnsureShape"})
 
 
-def use_bfloat16(draft: Draft) -> None:
-    narrow: set[str] = set()
-    casts: dict[str, str] = {}
-
-    def converted(tensor: str) -> str:
-        """The tensor in the type that it does not have."""
-        if tensor not in casts:
-            node, value = draft.producer(tensor), draft.value(tensor)
-            if value is None:
-                types = (_BFLOAT16, FLOAT) if tensor in narrow else (FLOAT, _BFLOAT16)
-                casts[tensor] = draft.add_beside(node, "Cast", [tensor], SrcT=types[0], DstT=types[1])
-            else:
-                casts[tensor] = draft.add_beside(node, "Const", (), dtype=_BFLOAT16)
-                draft.values[casts[tensor]] = _rounded_bits(value)
-        return casts[tensor]
-
-    nodes = list(draft.nodes.values())
-    narrowed = {}
-    for node in nodes:
-        count = narrowed[node.name] = _operands_to_narrow(draft, node, narrow)
-        if count:
-            node.attr["T"].type = DType.bfloat16
-            if "TArgs" in node.attr:
-                node.attr["TArgs"].list.type[:] = [DType.bfloat16] * (count - 2)
-            if node.op != "Shape":
-                narrow.add(node.name)
-    # A second sweep, since in a TF1 loop a consumer may come before its input.
-    for node in nodes:
-        for position, operand in enumerate(node.input):
-            if (operand in narrow) != (position < narrowed[node.name]):
-                node.input[position] = converted(operand)
-    draft.prune()
-
-
-def _operands_to_narrow(draft: Draft, node: Any, narrow: set[str]) -> int:
-    """How many of the node's first inputs should be bfloat16. With none, it stays as it is."""
-    if not is_plain_float(node) or not is_channels_last(node):
-        return 0
-    if node.op in _PRODUCTS:
-        return len(node.input)
-    if node.op in _MOVING:
-        return int(node.input[0] in narrow)
-    if node.op in ELEMENTWISE or node.op == "ConcatV2":
-        operands = node.input[:-1] if node.op == "ConcatV2" else node.input
+@rule(*_PRODUCTS, *_MOVING, *ELEMENTWISE, "ConcatV2")
+def use_bfloat16(draft: Draft, node: Node) -> None:
+    """Each node that is narrowed casts its result back, and the next one that is narrowed looks through that cast."""
+    require(node.is_channels_last, "its channels come first")
+    count = 1 if node.op in _MOVING else len(node.inputs) - (node.op == "ConcatV2")
+    operands = node.inputs[:count]
+    if node.op not in _PRODUCTS:
+        computed = [operand for operand in operands if not operand.is_constant]
+        require(computed, "its operands are constant")
         # Where a float32 tensor joins in, as a transformer's residual does, its precision is kept.
-        computed = [operand for operand in operands if not draft.is_constant(operand)]
-        if computed and narrow.issuperset(computed):
-            return len(operands)
-    return 0
+        require(all(map(_is_widened, computed)), "an operand is in float32")
+    types = {"T": DType.bfloat16} | ({"TArgs": [DType.bfloat16] * (count - 2)} if "TArgs" in node.attrs else {})
+    result = draft.like(node, *(_narrowed(draft, operand) for operand in operands), *node.inputs[count:], **types)
+    draft.replace(node.output, result if node.op == "Shape" else draft.add("Cast", result, DstT=DType.float32))
+
+
+def _is_widened(value: Value) -> bool:
+    cast = value.producer
+    return cast.op == "Cast" and cast.is_new and cast.inputs[0].dtype == DType.bfloat16
+
+
+def _narrowed(draft: Draft, value: Value) -> Value:
+    if _is_widened(value):
+        return value.producer.inputs[0]
+    if value.constant is not None:
+        return draft.constant(_rounded_bits(value.constant), DType.bfloat16)
+    casts = (user.output for user in value.users if user.op == "Cast" and user.is_new)
+    return next((x for x in casts if x.dtype == DType.bfloat16), None) or draft.add("Cast", value, DstT=DType.bfloat16)
 
 
 def _rounded_bits(value: Array) -> Array:

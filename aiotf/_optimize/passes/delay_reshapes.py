@@ -4,84 +4,53 @@ With the reshaping out of the way, those can be folded into the weights or fused
 """
 
 import math
-from typing import Any
 
 import numpy as np
 
-from aiotf._optimize.draft import Draft, is_channels_last, is_plain_float
+from aiotf._optimize.draft import Draft
+from aiotf._optimize.nodes import Node, Value
+from aiotf._optimize.patterns import ELEMENTWISE
+from aiotf._optimize.rules import given, require, rule
+from aiotf._util.toposort import needs_first
 from aiotf._values.dtypes import Array
 
-ELEMENTWISE = frozenset(
-    {"BiasAdd", "AddV2", "Sub", "Mul", "RealDiv", "Neg", "Square", "Pow"}
-    | {"Relu", "Relu6", "LeakyRelu", "Elu", "Sigmoid", "Tanh", "Erf", "Erfc"}
-)
+
+@rule(*ELEMENTWISE)
+def delay_reshapes(draft: Draft, node: Node) -> None:
+    views = [operand.producer for operand in node.inputs if operand.constant is None]
+    if not views or any(view.op not in ("Reshape", "Squeeze") or not view.is_plain_float for view in views):
+        return
+    view, products = views[0], {_product_behind(view.inputs[0]) for view in views}
+    require(node.is_channels_last, "its channels come first")
+    require(len(products) == 1, "its operands come from different products")
+    require(all(_form(other) == _form(view) for other in views), "its operands are reshaped differently")
+    operands = [x.producer.inputs[0] if x.constant is None else _along_channels(x.constant, view) for x in node.inputs]
+    draft.replace(node.output, draft.like(view, draft.like(node, *operands), *view.inputs[1:]))
 
 
-def delay_reshapes(draft: Draft) -> None:
-    # For each tensor that is a reshaped one: the first node that reshaped it, and the axes that its channels became.
-    views: dict[str, tuple[Any, tuple[int, ...]]] = {}
-    for node in draft.own_nodes():
-        if not is_plain_float(node):
-            continue
-        if node.op in ("Reshape", "Squeeze"):
-            if channel_axes := _channel_axes(draft, node):
-                views[node.name] = node, channel_axes
-        elif node.op in ELEMENTWISE and is_channels_last(node):
-            found = [views[operand] for operand in node.input if operand in views]
-            if found and all(view is found[0] for view in found) and _move_before(draft, node, views, *found[0]):
-                views[node.name] = found[0]
-    draft.prune()
+def _form(view: Node) -> object:
+    return view.inputs[0].shape, view.inputs[1:], view.attr("squeeze_dims")
 
 
-def _channel_axes(draft: Draft, node: Any) -> tuple[int, ...]:
-    """The sizes of the last axes of `node`, if together they are the channels of the product that it reshapes."""
-    product, shape = draft.producer(node.input[0]), draft.shapes.get(node.name)
-    if product.op not in ("MatMul", "Conv2D", "DepthwiseConv2dNative") or not is_channels_last(product):
-        return ()
-    weights = draft.value(product.input[1])
-    if weights is None or not shape:
-        return ()
-    if product.op == "MatMul":
-        channels = weights.shape[0 if product.attr["transpose_b"].b else 1]
-    else:
-        channels = math.prod(weights.shape[3 if product.op == "Conv2D" else 2 :])
-    axes: tuple[int, ...] = ()
-    for size in reversed(shape):
-        if size is None:
-            break
-        axes = (size, *axes)
-        if math.prod(axes) == channels:
-            return axes
-    return ()
+def _product_behind(value: Value) -> Node:
+    """The product that `value` is computed from, element by element."""
+    nodes = needs_first([value.producer], lambda node: node.needs() if node.op in ELEMENTWISE else ())
+    sources = [node for node in nodes if node.op not in ELEMENTWISE and node.op != "Const"]
+    is_product = [node.op for node in sources] in (["MatMul"], ["Conv2D"], ["DepthwiseConv2dNative"])
+    require(is_product, "what is reshaped does not come from one product")
+    return sources[0]
 
 
-def _move_before(draft: Draft, node: Any, views: dict[str, Any], reshape: Any, channel_axes: tuple[int, ...]) -> bool:
-    rank = len(draft.shapes[reshape.name] or ())
-    constants = {}
-    for operand in node.input:
-        if operand not in views:
-            value = draft.value(operand)
-            if value is None or value.ndim > rank or (flat := _along_channels(value, channel_axes)) is None:
-                return False
-            constants[operand] = flat
-    operands = [
-        draft.constant(node, constants[operand]) if operand in constants else draft.nodes[operand].input[0]
-        for operand in node.input
-    ]
-    moved = draft.adopt(node, draft.fresh_name(f"{node.name}/{node.op}"), operands)
-    name = node.name
-    node.CopyFrom(reshape)
-    node.name, node.input[0] = name, moved.name
-    return True
-
-
-def _along_channels(value: Array, channel_axes: tuple[int, ...]) -> Array | None:
-    """A scalar as it is, or else a vector with an element for each channel. None if it varies along another axis."""
+def _along_channels(value: Array, view: Node) -> Array:
+    """A scalar as it is, or else a vector with an element for each of the channels that `view` reshapes."""
     if not value.ndim:
         return value
-    if math.prod(value.shape[: -len(channel_axes)]) != 1:
-        return None
-    try:
-        return np.broadcast_to(value.reshape(value.shape[-len(channel_axes) :]), channel_axes).flatten()
-    except ValueError:
-        return None
+    shape, channels = view.output.shape or (), view.inputs[0].size(-1)
+    tails = (shape[start:] for start in reversed(range(len(shape))))
+    whole = next((tail for tail in tails if math.prod(size or 0 for size in tail) == channels), None)
+    axes = [size or 0 for size in given(whole, "the channels do not become the last axes")]
+    require(value.ndim <= len(shape), "a constant adds an axis")
+    require(math.prod(value.shape[: -len(axes)]) == 1, "a constant varies along another axis than the channels")
+    own = value.shape[-len(axes) :]
+    require(all(size in (1, axis) for size, axis in zip(own[::-1], axes[::-1], strict=False)), "a constant widens it")
+    return np.broadcast_to(value.reshape(own), axes).flatten()

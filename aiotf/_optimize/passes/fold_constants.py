@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from aiotf._optimize.draft import Draft
-from aiotf._program.references import control_inputs
-from aiotf._values.dtypes import Array, DType
+from aiotf._optimize.nodes import Node
+from aiotf._optimize.rules import require, rule
+from aiotf._values.dtypes import DType
 
 _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "AddV2": np.add,
@@ -25,34 +26,28 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "Rsqrt": lambda x: np.reciprocal(np.sqrt(x)),
 }
 _LAYOUT: dict[str, Callable[..., Any]] = {
+    "Cast": lambda node, x: x.astype(np.float32),
     "Reshape": lambda node, x, shape: x.reshape(shape),
     "Transpose": lambda node, x, order: x.transpose(order),
     "ExpandDims": lambda node, x, axis: np.expand_dims(x, axis.item()),
-    "Squeeze": lambda node, x: x.squeeze(tuple(node.attr["squeeze_dims"].list.i) or None),
+    "Squeeze": lambda node, x: x.squeeze(tuple(node.attr("squeeze_dims")) or None),
 }
 
 
-def fold_constants(draft: Draft) -> None:
-    for node in draft.own_nodes():
-        if node.op not in (*_ARITHMETIC, *_LAYOUT, "Cast") or control_inputs(node):
-            continue
-        if all(map(draft.is_constant, node.input)):
-            operands = [value for value in map(draft.value, node.input) if value is not None]
-            if len(operands) == len(node.input) and (result := _compute(node, operands)) is not None:
-                draft.make_constant(node, np.asarray(result))
-    draft.prune()
-
-
-def _compute(node: Any, operands: list[Array]) -> Any:
-    try:
-        if node.op == "Cast":
-            return operands[0].astype(np.float32) if node.attr["DstT"].type == DType.float32 else None
-        if node.op in _LAYOUT:
-            return _LAYOUT[node.op](node, *operands)
-        # A broadcast may be far larger than its operands.
-        if operands[0].dtype != np.float32 or np.broadcast(*operands).size > max(x.size for x in operands):
-            return None
+@rule(*_ARITHMETIC, *_LAYOUT, any_type=True)
+def fold_constants(draft: Draft, node: Node) -> None:
+    if not all(operand.is_constant for operand in node.inputs):
+        return
+    operands = [value for operand in node.inputs if (value := operand.constant) is not None]
+    require(len(operands) == len(node.inputs), "an operand has a type that is not read")
+    require(not node.waits, "it waits for another node")
+    require(node.output.shape is not None, "its shapes do not fit, which is for a run to report")
+    if node.op == "Cast" or node.op in _ARITHMETIC:
+        require(node.output.dtype == DType.float32, "its result is not float32")
+    if node.op in _LAYOUT:
+        result = _LAYOUT[node.op](node, *operands)
+    else:
+        require(np.broadcast(*operands).size <= max(x.size for x in operands), "it is larger than its operands")
         with np.errstate(all="ignore"):
-            return _ARITHMETIC[node.op](*operands)
-    except ValueError:  # the shapes do not fit, which is for TensorFlow to report
-        return None
+            result = _ARITHMETIC[node.op](*operands)
+    draft.replace(node.output, draft.constant(np.asarray(result)))

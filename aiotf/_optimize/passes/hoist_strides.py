@@ -3,77 +3,72 @@
 Where a ResNet halves its image, three quarters of the block before go unread. This moves the stride up into it.
 """
 
-from typing import Any
-
-from aiotf._optimize.draft import FLOAT, Draft, is_channels_last, is_plain_float
+from aiotf._optimize.draft import Draft
+from aiotf._optimize.nodes import Node, Value
+from aiotf._optimize.rules import attempt, given, require, rule
 
 _PIXELWISE = frozenset({"BiasAdd", "AddV2", "Relu", "Relu6"})
 _NO_STRIDE = [1, 1, 1, 1]
 
 
-def hoist_strides(draft: Draft) -> None:
-    uses = draft.uses()
-    for node in draft.find(*_PIXELWISE):
-        readers = uses[node.name]
-        if not all(_window(draft, reader) == (1, 1) for reader in readers):
-            continue
-        strides = list(readers[0].attr["strides"].list.i)
-        if strides == _NO_STRIDE or any(reader.attr["strides"].list.i != strides for reader in readers):
-            continue
-        if _can_take_stride(draft, node):
-            _take_stride(draft, node, strides, uses)
-            for reader in readers:
-                reader.attr["strides"].list.i[:] = _NO_STRIDE
-    draft.prune()
-
-
-def _window(draft: Draft, node: Any) -> tuple[int, ...] | None:
-    """The height and width of the filter, for a convolution of the usual kind."""
-    if node.op != "Conv2D" or not is_plain_float(node) or not is_channels_last(node):
-        return None
-    weights = draft.value(node.input[1])
-    if weights is None or node.attr["padding"].s == b"EXPLICIT" or set(node.attr["dilations"].list.i) != {1}:
-        return None
-    return tuple(weights.shape[:2])
-
-
-def _can_take_stride(draft: Draft, node: Any) -> bool:
-    if node.op == "Conv2D":
-        return _window(draft, node) is not None and node.attr["strides"].list.i == _NO_STRIDE
-    if node.op not in _PIXELWISE or not is_plain_float(node) or not is_channels_last(node):
-        return False
-    # An operand that is broadcast has one pixel along that axis, and a stride leaves it so.
-    return all(len(draft.shapes.get(operand) or ()) == 4 for operand in _images(node))
-
-
-def _images(node: Any) -> list[str]:
-    return list(node.input if node.op == "AddV2" else node.input[:1])
-
-
-def _take_stride(draft: Draft, node: Any, strides: list[int], uses: dict[str, list[Any]]) -> None:
-    """Make `node` give only the pixels that the stride picks."""
-    window = _window(draft, node)
-    draft.shapes[node.name] = _strided(draft.shapes.get(node.name), strides)
-    if window is not None and (window != (1, 1) or not _can_pass_on(draft, node.input[0], uses)):
-        node.attr["strides"].list.i[:] = strides
-        if node.attr["padding"].s == b"SAME" and window != (1, 1):  # with a stride, SAME would pad otherwise
-            amounts = [amount for size in window for amount in ((size - 1) // 2, size // 2)]
-            node.attr["padding"].s = b"EXPLICIT"
-            node.attr["explicit_paddings"].list.i[:] = [0, 0, *amounts, 0, 0]
+@rule(*_PIXELWISE)
+def hoist_strides(draft: Draft, node: Node) -> None:
+    readers = list(node.output.users)
+    strides = next((x.attr("strides") for x in readers if x.op == "Conv2D" and x.attr("strides") != _NO_STRIDE), None)
+    if strides is None:
         return
-    for position, image in enumerate(_images(node)):
-        if _can_pass_on(draft, image, uses):
-            _take_stride(draft, draft.producer(image), strides, uses)
-        else:
-            sizes = {"ksize": {"list": {"i": _NO_STRIDE}}, "strides": {"list": {"i": strides}}}
-            picked = draft.add_beside(node, "AvgPool", [image], T=FLOAT, padding={"s": b"VALID"}, **sizes)
-            node.input[position], draft.shapes[picked] = picked, _strided(draft.shapes.get(image), strides)
+    require(all(_window(reader) == (1, 1) for reader in readers), "a reader needs every pixel")
+    require(all(reader.attr("strides") == strides for reader in readers), "its readers have different strides")
+    _require_takes_stride(node)
+    picked = _strided(draft, node, strides)
+    for reader in readers:
+        draft.replace(reader.output, draft.like(reader, picked, reader.inputs[1], strides=_NO_STRIDE))
 
 
-def _can_pass_on(draft: Draft, image: str, uses: dict[str, list[Any]]) -> bool:
-    producer = draft.producer(image)
-    return len(uses[producer.name]) == 1 and _can_take_stride(draft, producer)
+def _window(node: Node) -> tuple[int, ...]:
+    """The height and width of a convolution's filter."""
+    require(node.op == "Conv2D" and node.is_plain_float, "a reader or a step before it is no plain convolution")
+    require(node.is_channels_last, "a convolution has its channels first")
+    require(node.attr("padding") != "EXPLICIT", "a convolution has explicit padding")
+    require(set(node.attr("dilations")) == {1}, "a convolution is dilated")
+    return tuple(given(node.inputs[1].constant, "a convolution's weights are not constant").shape[:2])
 
 
-def _strided(shape: Any, strides: list[int]) -> Any:
-    return shape and tuple(size and -(-size // stride) for size, stride in zip(shape, strides, strict=True))
+def _require_takes_stride(node: Node) -> None:
+    if node.op not in _PIXELWISE or not node.is_plain_float:
+        _window(node)
+        require(node.attr("strides") == _NO_STRIDE, "a convolution has a stride already")
+        return
+    # An operand that is broadcast has one pixel along that axis, and a stride leaves it so.
+    require(all(image.rank == 4 for image in _images(node)), "an operand is not an image")
+    require(node.is_channels_last, "its channels come first")
+
+
+def _images(node: Node) -> list[Value]:
+    return node.inputs if node.op == "AddV2" else node.inputs[:1]
+
+
+def _strided(draft: Draft, node: Node, strides: list[int]) -> Value:
+    """Only those pixels of the node's output that the stride picks."""
+    images = _images(node)
+    if node.op != "Conv2D" or (_window(node) == (1, 1) and _can_pass_on(images[0])):
+        picked = [
+            _strided(draft, image.producer, strides)
+            if _can_pass_on(image)
+            else draft.add("AvgPool", image, ksize=_NO_STRIDE, strides=strides, padding="VALID")
+            for image in images
+        ]
+        return draft.like(node, *picked, *node.inputs[len(images) :])
+    if node.attr("padding") == "VALID" or _window(node) == (1, 1):
+        return draft.like(node, *node.inputs, strides=strides)
+    # With a stride, SAME would pad otherwise.
+    amounts = [amount for size in _window(node) for amount in ((size - 1) // 2, size // 2)]
+    return draft.like(node, *node.inputs, strides=strides, padding="EXPLICIT", explicit_paddings=[0, 0, *amounts, 0, 0])
+
+
+def _can_pass_on(image: Value) -> bool:
+    with attempt("hoist_strides", image.producer):
+        require(image.sole_user, "another node needs all of its pixels")
+        _require_takes_stride(image.producer)
+        return True
+    return False

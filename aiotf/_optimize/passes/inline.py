@@ -3,11 +3,12 @@
 from collections.abc import Iterable
 from typing import Any
 
-from aiotf._ops.registry import op_def
 from aiotf._optimize.draft import Draft
+from aiotf._optimize.nodes import Node
+from aiotf._optimize.passes.simplify import is_never_written
+from aiotf._optimize.reading import read_function
+from aiotf._optimize.rules import attempt, require
 from aiotf._program.kinds import CALLS, is_set
-from aiotf._program.references import CONTROL, Reference, control_inputs, data_inputs, is_control, node_of
-from aiotf._values.dtypes import DType
 
 _DEEPEST_NESTING = 32  # a function may call itself
 _KEEP_WHOLE = ("_noinline", "_XlaMustCompile", "_XlaCompile")
@@ -15,16 +16,18 @@ _KEEP_WHOLE = ("_noinline", "_XlaMustCompile", "_XlaCompile")
 
 def inline_calls(draft: Draft) -> None:
     """Loops and branches keep their functions, and so does a call that is marked to stay whole."""
-    if _has_tf1_control_flow(draft.nodes.values()):
-        return
+    is_tf1, tried = _has_tf1_control_flow(draft.nodes()), set[Node]()
     for _ in range(_DEEPEST_NESTING):
-        calls = [(node, function) for node in draft.own_nodes() if (function := _callee(draft, node)) is not None]
-        if not calls:
+        calls = [node for node in draft.own_nodes() if node.op in CALLS or node.op in draft.functions]
+        if tried.issuperset(calls):
             break
-        effects = {f"^{call.name}": _inline(draft, call, function) for call, function in calls}
-        for node in draft.own_nodes():
-            node.input[:] = [effects.get(text, text) for text in node.input]
-        draft.prune()
+        for call in calls:
+            if call not in tried:
+                draft.focus = call
+                with attempt("inline_calls", call):
+                    require(not is_tf1, "the graph has TF1 control flow")
+                    _inline(draft, call, draft.functions[call.attr("f") if call.op in CALLS else call.op])
+        tried.update(calls)
 
 
 def _has_tf1_control_flow(nodes: Iterable[Any]) -> bool:
@@ -32,61 +35,23 @@ def _has_tf1_control_flow(nodes: Iterable[Any]) -> bool:
     return any(node.op in ("Switch", "RefSwitch") for node in nodes)
 
 
-def _callee(draft: Draft, node: Any) -> Any:
-    is_partitioned = node.op in CALLS
-    function = draft.functions.get(node.attr["f"].func.name if is_partitioned else node.op)
-    # Attributes make it a template. TensorFlow may swap one that implements an API, such as an LSTM, for a GPU's.
-    if function is None or function.signature.attr or "api_implements" in function.attr:
-        return None
-    if _has_tf1_control_flow(function.node_def):
-        return None
+def _inline(draft: Draft, call: Node, function: Any) -> None:
+    """The call becomes an IdentityN of the function's results, which waits for the function's effects."""
+    require(not function.signature.attr, "its function is a template")
+    # TensorFlow may swap such a function, as of an LSTM, for a GPU's.
+    require("api_implements" not in function.attr, "its function implements an API")
+    require(not _has_tf1_control_flow(function.node_def), "its function has TF1 control flow")
     # Such a node finds its resource by its own name, which inlining would change.
-    if any(inner.op == "VarHandleOp" or is_set(inner, "use_node_name_sharing") for inner in function.node_def):
-        return None
-    return None if any(is_set(message, key) for message in (node, function) for key in _KEEP_WHOLE) else function
-
-
-def _inline(draft: Draft, call: Any, function: Any) -> str:
-    """The call becomes an IdentityN of the function's results. Returns the control input for its effects alone."""
-    body = {node.name: node for node in function.node_def}
-    names = {name: draft.fresh_name(f"{call.name}/{name}") for name in body}
-    waits = control_inputs(call)
-    arguments = {}
-    for argument, operand in zip(function.signature.input_arg, data_inputs(call), strict=True):
-        # No optimized signature writes state, so a read of a resource has nothing to wait for.
-        if waits and argument.type != DType.resource:
-            operand = draft.add_beside(call, "Identity", [operand, *waits], T={"type": argument.type})
-        arguments[argument.name] = operand
-
-    def translate(text: str) -> str:
-        source = Reference.parse(text)
-        if source.node in arguments:
-            return f"^{node_of(arguments[source.node])}" if is_control(text) else arguments[source.node]
-        port = CONTROL if is_control(text) else _first_port(draft, body[source.node], source.output) + source.port
-        return str(Reference(names[source.node], port))
-
-    for name, original in body.items():
-        node = draft.adopt(original, names[name], map(translate, original.input))
-        node.device = node.device or call.device
-    outputs = function.signature.output_arg
-    results = [translate(function.ret[output.name]) for output in outputs]
-    effects = [*waits, *(f"^{names[name]}" for name in sorted(function.control_ret.values()))]
-    done = f"^{draft.add_beside(call, 'NoOp', effects)}"
-    draft.replace(call, "IdentityN", [*results, done], T={"list": {"type": [output.type for output in outputs]}})
-    return done
-
-
-def _first_port(draft: Draft, node: Any, output_name: str) -> int:
-    """Where one named output starts among all of a node's tensors. An output may be a list."""
-    if node.op in draft.functions:
-        return [output.name for output in draft.functions[node.op].signature.output_arg].index(output_name)
-    spec, port = op_def(node.op), 0
-    for output in spec.outputs:
-        if output.name == output_name:
-            break
-        if key := output.number_attr or output.type_list_attr:
-            value = node.attr[key] if key in node.attr else spec.attrs[key].default_value
-            port += value.i if output.number_attr else len(value.list.type)
-        else:
-            port += 1
-    return port
+    owns_state = any(inner.op == "VarHandleOp" or is_set(inner, "use_node_name_sharing") for inner in function.node_def)
+    require(not owns_state, "its function has a resource of its own")
+    require(not any(call.attr(key) or is_set(function, key) for key in _KEEP_WHOLE), "it is marked to stay whole")
+    operands = [
+        draft.add("Identity", x, waits=call.waits) if call.waits and not is_never_written(x) else x for x in call.inputs
+    ]
+    results, effects = read_function(draft, function, operands)
+    done = draft.add_node("NoOp", waits=[*call.waits, *effects])
+    for waiter in list(call.waiters):
+        draft.connect(waiter, waiter.inputs, [done if earlier is call else earlier for earlier in waiter.waits])
+    if results:
+        for old, new in zip(call.outputs, draft.add_node("IdentityN", *results, waits=[done]).outputs, strict=True):
+            draft.replace(old, new)

@@ -5,8 +5,10 @@ oneDNN has a kernel for it, but TensorFlow sets that up anew at each run, which 
 
 from typing import Any
 
-from aiotf._optimize.draft import FLOAT, Draft
+from aiotf._optimize.draft import Draft
+from aiotf._optimize.nodes import Node, Value
 from aiotf._optimize.patterns import matches
+from aiotf._optimize.rules import attempt, given, require, rule
 
 # The spellings of Keras, and of those who write their own. The mean of the squares less the square of the mean is left
 # alone: it loses so many digits on a row with a large mean that any other formula gives another answer.
@@ -25,30 +27,22 @@ _LAYER_NORM = [
 ]
 
 
-def shorten_layer_norms(draft: Draft) -> None:
-    for node in draft.find("AddV2"):
-        for found in matches(draft, node.name, _LAYER_NORM, {}):
-            if _rewrite(draft, node, found):
-                break
-    draft.prune()
+@rule("AddV2")
+def shorten_layer_norms(draft: Draft, node: Node) -> None:
+    for found in matches(node.output, _LAYER_NORM, {}):
+        with attempt("shorten_layer_norms", node):
+            draft.replace(node.output, _layer_norm(draft, found))
+            return
 
 
-def _rewrite(draft: Draft, node: Any, found: dict[str, str]) -> bool:
-    x, shape = found["x"], draft.shapes.get(found["x"])
-    gamma, beta, epsilon = (draft.value(found[name]) for name in ("gamma", "beta", "epsilon"))
-    if not shape or len(shape) < 2 or gamma is None or beta is None or epsilon is None or epsilon.ndim:
-        return False
-    for value in gamma, beta:
-        if not 0 < value.ndim <= len(shape) or not value.size == value.shape[-1] == shape[-1]:
-            return False
-    scale, offset = draft.constant(node, gamma.reshape(-1)), draft.constant(node, beta.reshape(-1))
-
-    def op(op_type: str, *operands: str, **attrs: dict[str, Any]) -> str:
-        return draft.add_beside(node, op_type, operands, T=FLOAT, **attrs)
-
-    last_axis = draft.integers(node, -1)
-    centred = op("Sub", x, op("Mean", x, last_axis, keep_dims={"b": True}))
-    variance = op("Mean", op("Square", centred), last_axis, keep_dims={"b": True})
-    normalized = op("Mul", centred, op("Rsqrt", op("AddV2", variance, found["epsilon"])))
-    draft.replace(node, "BiasAdd", [op("Mul", normalized, scale), offset], T=FLOAT)
-    return True
+def _layer_norm(draft: Draft, found: dict[str, Value]) -> Value:
+    x, rank = found["x"], found["x"].rank or 0
+    require(rank >= 2, "its input is not proven to have rows")
+    gamma, beta = (given(found[name].constant, "its weights are not constant") for name in ("gamma", "beta"))
+    for weights in gamma, beta:
+        require(weights.ndim <= rank, "its weights add an axis")
+        require(weights.shape[-1:] == (weights.size,) == (x.size(-1),), "its weights are not one for each channel")
+    centred = draft.add("Sub", x, draft.add("Mean", x, -1, keep_dims=True))
+    variance = draft.add("Mean", draft.add("Square", centred), -1, keep_dims=True)
+    normalized = draft.add("Mul", centred, draft.add("Rsqrt", draft.add("AddV2", variance, found["epsilon"])))
+    return draft.add("BiasAdd", draft.add("Mul", normalized, gamma.reshape(-1)), beta.reshape(-1))

@@ -4,28 +4,21 @@ TensorFlow picks the same kernels by itself. But it lets one keep its weights in
 Const node, and a session holds seven copies of each of those. Named here, the kernel can be told that the
 weights never change although they are in a variable.
 
-The convolution's kernel can also add a residual. It must not, as `stop_checks` explains.
+The convolution's kernel can also add a residual. It must not, since two runs of that kernel at once corrupt the heap.
 """
 
 import math
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from aiotf._ops.registry import op_def
-from aiotf._optimize.draft import FLOAT, Draft, is_channels_last, is_plain_float
-from aiotf._optimize.passes.delay_reshapes import ELEMENTWISE
-from aiotf._optimize.passes.fold_scales import channel_layout
-from aiotf._optimize.patterns import matches
+from aiotf._optimize.draft import Draft
+from aiotf._optimize.nodes import Node, Value
+from aiotf._optimize.onednn import KERNELS
+from aiotf._optimize.patterns import ELEMENTWISE, matches
+from aiotf._optimize.products import affine_steps, own_weights
+from aiotf._optimize.rules import attempt, require, rule
 from aiotf._util.toposort import needs_first
-from aiotf._values.dtypes import Shape
-
-KERNELS = {
-    "Conv2D": "_MklNativeFusedConv2D",
-    "DepthwiseConv2dNative": "_MklNativeFusedDepthwiseConv2dNative",
-    "MatMul": "_MklNativeFusedMatMul",
-}
 
 
 def _gelu(twice_the_gate: Any) -> list[Any]:
@@ -56,79 +49,52 @@ _ACTIVATIONS: dict[str, dict[str, Any]] = {
 _LONGEST_ACTIVATION = 8  # in nodes
 
 
-def use_onednn_kernels(draft: Draft) -> None:
-    uses = draft.uses()
-    for node in draft.find(*KERNELS):
-        # Each kernel keeps a copy of its weights, so those that an unrolled loop shares would be held many times.
-        weights = draft.value(node.input[1]) if len(uses[node.input[1]]) == 1 else None
-        if weights is None or (layout := channel_layout(draft, node, weights)) is None:
-            continue
-        if node.op == "MatMul":
-            if node.attr["transpose_a"].b:
-                continue
-            # The kernel keeps only the layout that its first run wanted. Unless the weights come transposed, one
-            # row wants another layout than several do, and each such run then takes twice as long.
-            if not node.attr["transpose_b"].b:
-                node.input[1], node.attr["transpose_b"].b = draft.constant(node, weights.T), True
-        elif not _window_always_fits(node, weights.shape, draft.shapes.get(node.input[0])):
-            continue
-        last, steps, channels = node, ["BiasAdd"], math.prod(layout)
-        user = _sole_user(node, uses, "BiasAdd")
-        if user is not None and (bias := draft.value(user.input[1])) is not None and bias.shape == (channels,):
-            last, operands = user, [user.input[1]]
-        else:
-            operands = [draft.constant(node, np.zeros(channels, np.float32))]
-        for name, end in _activations_of(draft, last, _ACTIVATIONS[node.op], uses):
-            last, steps = end, [*steps, name]
-            break
-        _replace(draft, node, last, steps, operands)
-    draft.prune()
+@rule(*KERNELS)
+def use_onednn_kernels(draft: Draft, node: Node) -> None:
+    weights, layout = own_weights(node)
+    attrs: dict[str, Any] = {**node.attrs, "num_args": 1, "is_filter_const": True, "fused_ops": ["BiasAdd"]}
+    if node.op == "MatMul":
+        require(not node.attr("transpose_a"), "its input is transposed")
+        # The kernel keeps only the layout that its first run wanted. Unless the weights come transposed, one
+        # row wants another layout than several do, and each such run then takes twice as long.
+        weights, attrs["transpose_b"] = weights if node.attr("transpose_b") else weights.T, True
+    else:
+        require(_window_always_fits(node, weights.shape), "its output may be empty")
+    steps = affine_steps(node, weights, layout)[:2]
+    end, _, bias = steps[-1] if steps[-1].end.producer.op == "BiasAdd" else steps[0]
+    with attempt("The search for an activation", node):
+        if activation := _activation_of(end, _ACTIVATIONS[node.op]):
+            attrs["fused_ops"], end = ["BiasAdd", activation[0]], activation[1]
+            attrs["leakyrelu_alpha"] = end.producer.attr("alpha", 0.2)
+    kernel = draft.definition(KERNELS[node.op])
+    known = {attr.name: attrs[attr.name] for attr in kernel.attr if attr.name in attrs}
+    operands = node.inputs[0], weights, bias.astype(np.float32)
+    draft.replace(end, draft.add(kernel.name, *operands, **known, _kernel="MklNameChangeOp"))
 
 
-def _window_always_fits(node: Any, window: tuple[int, ...], image: Shape) -> bool:
+def _window_always_fits(node: Node, window: tuple[int, ...]) -> bool:
     """Where the output should be empty, the kernel returns unwritten memory in the shape of its input."""
-    if node.attr["padding"].s == b"SAME":
+    if node.attr("padding") == "SAME":
         return True
-    paddings = node.attr["explicit_paddings"].list.i if node.attr["padding"].s == b"EXPLICIT" else [0] * 8
+    paddings = node.attr("explicit_paddings") or [0] * 8
     for axis in 1, 2:
-        smallest = ((image and image[axis]) or 1) + sum(paddings[2 * axis : 2 * axis + 2])
-        if smallest <= (window[axis - 1] - 1) * node.attr["dilations"].list.i[axis]:
+        smallest = (node.inputs[0].size(axis) or 1) + sum(paddings[2 * axis : 2 * axis + 2])
+        if smallest <= (window[axis - 1] - 1) * node.attr("dilations")[axis]:
             return False
     return True
 
 
-def _sole_user(node: Any, uses: dict[str, list[Any]], op: str) -> Any:
-    user, *others = uses[node.name]
-    return user if not others and user.op == op and is_plain_float(user) and is_channels_last(user) else None
-
-
-def _activations_of(
-    draft: Draft, x: Any, activations: dict[str, Any], uses: dict[str, list[Any]]
-) -> Iterator[tuple[str, Any]]:
-    """An activation that is all that uses `x`, by its name and its last node."""
+def _activation_of(x: Value, activations: dict[str, Any]) -> tuple[str, Value] | None:
+    """An activation of `x`, by its name and its result."""
     end = x
     for _ in range(_LONGEST_ACTIVATION):
-        end = uses[end.name][0]
-        if end.op not in ELEMENTWISE:
-            return
+        if end.users[0].op not in ELEMENTWISE:
+            break
+        end = end.users[0].output
         for name, pattern in activations.items():
-            if next(matches(draft, end.name, pattern, {"x": x.name}), None):
-                inside = needs_first([end.name], lambda name: () if name == x.name else draft.nodes[name].input)
-                computed = [name for name in inside[:-1] if not draft.is_constant(name)]
-                if all(user.name in inside for name in computed for user in uses[name]):
-                    yield name, end
-
-
-def _replace(draft: Draft, product: Any, last: Any, steps: list[str], operands: list[str]) -> None:
-    kernel = op_def(KERNELS[product.op])
-    attrs = {
-        **product.attr,
-        "num_args": {"i": len(operands)},
-        "TArgs": {"list": {"type": [FLOAT["type"]] * len(operands)}},
-        "fused_ops": {"list": {"s": [step.encode() for step in steps]}},
-        "is_filter_const": {"b": True},
-    }
-    if last.op == "LeakyRelu":
-        attrs["leakyrelu_alpha"] = last.attr["alpha"]
-    known = {key: value for key, value in attrs.items() if key in kernel.attrs}
-    draft.replace(last, kernel.name, [*product.input, *operands], **known, _kernel={"s": b"MklNameChangeOp"})
+            if next(matches(end, pattern, {"x": x}), None):
+                inside = needs_first([end.producer], lambda node: () if node is x.producer else node.needs())
+                users = {user for node in inside[:-1] if node.op != "Const" for user in node.output.users}
+                require(users.issubset(inside), "another node needs the activation's input or a part of it")
+                return name, end
+    return None

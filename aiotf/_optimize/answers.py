@@ -2,30 +2,10 @@
 
 import numpy as np
 
-from aiotf._core.job import Job
-from aiotf._model.signature import SignatureEndpoint
-from aiotf._model.warmup import try_made_inputs
 from aiotf._values.dtypes import Array
-from aiotf.errors import Error
 
 # How far an output may move, as a share of its range. For bfloat16 this only catches a model that has broken down.
 TOLERANCES = {"float32": 1e-4, "bfloat16": 0.25}
-
-Example = tuple[list[Array], list[Array]]  # a run's feeds, and the plain signature's results
-
-
-def made_example(job: Job, endpoint: SignatureEndpoint) -> Example:
-    """Made inputs are all ones, which would not show a pixel or a channel in the wrong place. So floats get noise."""
-    feeds = endpoint.convert(try_made_inputs(job, endpoint))
-    if not endpoint.plan.traits().loops:  # which are only known to end on the made input
-        random = np.random.default_rng(0)
-        noisy = [np.asarray(random.random(x.shape), x.dtype) if x.dtype.kind == "f" else x for x in feeds]
-        try:
-            return noisy, endpoint.plan.run(job, noisy)
-        except Error:
-            if job.stopped:
-                raise
-    return feeds, endpoint.plan.run(job, feeds)
 
 
 def difference(plain: Array, optimized: Array, precision: str) -> float:

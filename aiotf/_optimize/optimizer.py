@@ -1,0 +1,193 @@
+"""Gives a version's signatures optimized plans, where those can be made and answer as the plain ones do."""
+
+import logging
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+from aiotf._calls.call import Endpoint
+from aiotf._core.job import Job
+from aiotf._optimize.answers import TOLERANCES, difference
+from aiotf._optimize.draft import Draft
+from aiotf._optimize.installing import Installed, read_variables, read_with_shapes
+from aiotf._optimize.onednn import OneDnnPlan, cpu_has_bfloat16, onednn_is_on, onednn_kernels_pay
+from aiotf._optimize.passes.bfloat16 import use_bfloat16
+from aiotf._optimize.passes.freeze import freezing
+from aiotf._optimize.passes.onednn_kernels import use_onednn_kernels
+from aiotf._optimize.pipeline import FLATTENING, FOLDING, fingerprint
+from aiotf._optimize.reading import read_draft
+from aiotf._optimize.rules import PassFailed, run_passes
+from aiotf._program.kinds import VARIABLES
+from aiotf._program.writes import storage_of, written_variables
+from aiotf._session.native_session import NativeSession
+from aiotf._session.plan import RunPlan
+from aiotf._util.memory import release_free_memory
+from aiotf._util.messages import listing
+from aiotf._values.dtypes import Array
+from aiotf.errors import ClosedError, Error, InvalidArgumentError
+
+Precision: TypeAlias = Literal["float32", "bfloat16"]
+Example: TypeAlias = tuple[list[Array], list[Array]]  # a run's feeds, and the plain signature's results
+
+_logger = logging.getLogger("aiotf")
+_BFLOAT16_ROUNDING = 2e-2  # or batching would take it for rows that mix
+
+_NOTHING_TO_DO = "it has nothing to freeze or fold"
+
+
+def require_optimization(optimize: Any, precision: Any) -> Precision | None:
+    """The precision to optimize for, or None for a model that runs as it is."""
+    if not isinstance(optimize, bool):
+        raise InvalidArgumentError(f"optimize must be True or False, not {optimize!r}.")
+    if not isinstance(precision, str) or precision not in TOLERANCES:
+        raise InvalidArgumentError(f"precision must be 'float32' or 'bfloat16', not {precision!r}.")
+    return "bfloat16" if precision == "bfloat16" else "float32" if optimize else None
+
+
+class Subject(NamedTuple):
+    """A signature to optimize."""
+
+    name: str
+    endpoint: Endpoint
+    outputs: dict[str, str]  # the name of each output's tensor
+    samples: Sequence[Callable[[], Example]]  # each runs the plain signature on an input that the user gave
+    made_example: Callable[[], Example]
+
+
+class _StaysPlain(Exception):
+    """Its message is the cause, as a clause that follows "since"."""
+
+
+class Optimizer:
+    """For one version, on a worker. `roots` names the nodes that any signature fetches, even one that is not served."""
+
+    def __init__(self, runtime: NativeSession, folder: Path, roots: list[str], job: Job, precision: Precision) -> None:
+        self._job, self._runtime, self._folder, self._roots, self._precision = job, runtime, folder, roots, precision
+        self._only_cpus = self._onednn = False
+        self._no_bfloat16 = ""
+        self._stored: set[str] = set()
+        self._done: list[str] = []
+        self._plain: dict[str, list[str]] = {}  # the names of signatures, by cause
+        self._faultless = {_NOTHING_TO_DO}  # causes that are no fault, provided that some other signature is optimized
+
+    def run(self, subjects: list[Subject], is_remote: bool) -> None:
+        if is_remote:
+            self._leave(subjects, "it is on a remote target")
+        else:
+            self._choose_kernels()
+            for subject in subjects:
+                if side_effect := subject.endpoint.plan.traits().side_effect:
+                    self._leave([subject], side_effect)
+                    self._faultless.add(side_effect)
+            self._optimize_all([subject for subject in subjects if not subject.endpoint.plan.traits().side_effect])
+            release_free_memory()
+        self._log()
+
+    def _choose_kernels(self) -> None:
+        self._only_cpus = all(device.type == "CPU" for device in self._runtime.list_devices(self._job))
+        self._onednn = self._only_cpus and onednn_kernels_pay()
+        if self._precision == "bfloat16" and not (self._only_cpus and onednn_is_on() and cpu_has_bfloat16()):
+            self._no_bfloat16 = "it needs oneDNN and no GPU" if cpu_has_bfloat16() else "the CPU lacks its instructions"
+            self._precision = "float32"
+
+    def _optimize_all(self, subjects: list[Subject]) -> None:
+        # Signatures that compute the same, as the two of a Keras export do, share one plan.
+        groups: dict[bytes, tuple[Draft, list[Subject]]] = {}
+        graph = self._runtime.graph
+        try:
+            fed = [feed.op for subject in subjects for feed in subject.endpoint.plan.elements().feeds]
+            model, shapes = read_with_shapes([*fed, *(graph[name] for name in self._roots if name in graph)])
+            storages = written_variables(model, list(model.nodes.values()))
+            written = {x.name for x in model.nodes.values() if x.op in VARIABLES and storage_of(x) in storages}
+            for subject in subjects:
+                draft = read_draft(model, shapes, subject.endpoint.plan.feed_names, list(subject.outputs.values()))
+                draft.only_cpus = self._only_cpus
+                run_passes(draft, FLATTENING)
+                first, twins = groups.setdefault(fingerprint(draft), (draft, []))
+                twins.append(subject)
+                if first is not draft:
+                    draft.clear()
+        except Exception as error:
+            self._leave(subjects, self._cause(error))
+            return
+        for draft, twins in groups.values():
+            try:
+                self._optimize(draft, twins, written)
+            except Exception as error:
+                self._leave(twins, self._cause(error))
+            finally:
+                draft.clear()
+
+    def _optimize(self, draft: Draft, twins: list[Subject], written: set[str]) -> None:
+        job, runtime, plain, frozen_bytes = self._job, self._runtime, twins[0].endpoint.plan, list[int]()
+
+        def read(names: Sequence[str]) -> list[Array]:
+            arrays = read_variables(job, runtime, names)
+            frozen_bytes.extend(array.nbytes for array in arrays)
+            return arrays
+
+        passes = [freezing(written, read), *FOLDING]
+        passes += [use_onednn_kernels] * self._onednn + [use_bfloat16] * (self._precision == "bfloat16")
+        if not run_passes(draft, passes):
+            raise _StaysPlain(_NOTHING_TO_DO)
+        examples = self._examples(twins)
+        installed = Installed(job, runtime, draft, self._stored)
+        feeds, fetches, _ = installed.elements
+        plan = OneDnnPlan(plain, feeds, fetches) if self._onednn else RunPlan(runtime, feeds, fetches, [])
+        try:
+            worst = self._compare(plan, examples, twins[0])
+        except (Error, _StaysPlain):
+            installed.discard(job)
+            raise
+        for twin in twins:
+            twin.endpoint.plan = plan
+            if self._precision == "bfloat16":
+                twin.endpoint.rounding = _BFLOAT16_ROUNDING
+        kernels = "with" if self._onednn else "without"
+        self._done.append(
+            f"Optimized {listing(twin.name for twin in twins)} in {self._precision} {kernels} oneDNN: "
+            f"froze {sum(frozen_bytes) / 1e6:,.1f} MB, and outputs moved by {worst:.1g} of their range."
+        )
+
+    def _examples(self, twins: list[Subject]) -> list[Example]:
+        try:
+            return [run() for twin in twins for run in twin.samples] or [twins[0].made_example()]
+        except Error as error:
+            raise _StaysPlain(f"it needs a sample in warmup= to be checked on ({_first_line(error)})") from None
+
+    def _compare(self, plan: RunPlan, examples: list[Example], subject: Subject) -> float:
+        worst = 0.0
+        for feeds, results in examples:
+            for name, plain, optimized in zip(subject.outputs, results, plan.run(self._job, feeds), strict=True):
+                worst = max(worst, difference(plain, optimized, self._precision))
+                if worst > TOLERANCES[self._precision]:
+                    raise _StaysPlain(f"its output {name!r} differed when optimized, by {worst:.1g} of its range")
+        return worst
+
+    def _cause(self, error: Exception) -> str:
+        """No graph is refused for being one that the passes cannot handle."""
+        if self._job.stopped:
+            raise ClosedError(f"Loading {self._folder} was stopped.") from None
+        if isinstance(error, _StaysPlain):
+            return str(error)
+        _logger.debug("Optimizing %s failed.", self._folder, exc_info=error)
+        what, cause = (error, error.__cause__) if isinstance(error, PassFailed) else ("optimizing it failed", error)
+        return f"{what} ({_first_line(cause)})"
+
+    def _leave(self, subjects: Iterable[Subject], cause: str) -> None:
+        for subject in subjects:
+            self._plain.setdefault(cause, []).append(subject.name)
+
+    def _log(self) -> None:
+        sentences = [f"Not in bfloat16, since {self._no_bfloat16}."] if self._no_bfloat16 else []
+        sentences += self._done
+        sentences += [f"Left {listing(names)} as saved, since {cause}." for cause, names in self._plain.items()]
+        as_asked = self._done and not self._no_bfloat16 and self._plain.keys() <= self._faultless
+        level = logging.INFO if as_asked else logging.WARNING
+        _logger.log(level, "%s: %s", self._folder, " ".join(sentences) or "It has no signature to optimize.")
+
+
+def _first_line(error: object) -> str:
+    """Quoted, since TensorFlow's messages hold the names of nodes and the values of inputs."""
+    line = str(error).partition("\n")[0]
+    return f"{type(error).__name__}: {line[:200]!r}"

@@ -65,7 +65,9 @@ class Draft:
         definition = self.definition(op)
         kinds = {attr.name: attr.type for attr in definition.attr}
         for key, value in (attrs := {**_inferred_attrs(definition, inputs), **attrs}).items():
-            if not isinstance(value, protos.AttrValue):
+            if kinds.get(key) == "tensor" and not isinstance(value, protos.AttrValue):
+                attrs[key] = protos.AttrValue.FromString(encode_attr("tensor", value, key).SerializeToString())
+            elif not isinstance(value, protos.AttrValue):
                 attrs[key] = encode_attr(kinds.get(key) or kind_of(key, value, key), value, f"{key!r} of {op}")
         node = self.new_node(self._fresh_name(f"{self.focus.layer}/{op}"), op, attrs)
         node.layer, node.device = self.focus.layer, self.focus.device
@@ -87,6 +89,18 @@ class Draft:
         constant = self.add("Const", dtype=dtype or DType[array.dtype.name])
         constant.array = array
         return constant
+
+    def check_in_run(self, condition: Value, failure: str) -> Node:
+        """Unless every element of `condition` is true in a run, that run fails and the plain signature answers.
+
+        The check runs beside the other nodes. One that must not start before it has to wait for the node returned.
+        """
+        if condition.rank != 0:
+            condition = self.add("All", self.add("Reshape", condition, [-1]) if condition.rank != 1 else condition, 0)
+        message = self.add("Const", dtype=DType.string, value=f"At {self.focus.layer}, {failure}.")
+        check = self.add_node("Assert", condition, message)
+        self.connect(self.caller, self.fetches, [*self.caller.waits, check])
+        return check
 
     def replace(self, old: Value, new: Value, users: Iterable[Node] | None = None) -> None:
         """Give `new`, which is the same tensor as `old`, to all of its users or to those named."""

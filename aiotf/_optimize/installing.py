@@ -20,6 +20,7 @@ from aiotf._ops.placement import require_kernel
 from aiotf._ops.registry import op_def
 from aiotf._optimize.draft import Draft
 from aiotf._optimize.nodes import Node, Value
+from aiotf._optimize.products import LARGEST_OFFSET, largest_magnitude
 from aiotf._program.program import Program, new_node
 from aiotf._program.references import Reference
 from aiotf._session.native_session import NativeSession
@@ -90,7 +91,7 @@ class Installed:
 
     def _store_constant(self, draft: Draft, constant: Value) -> None:
         array, dtype, draft.focus = np.asarray(constant.array, order="C"), constant.dtype, constant.producer
-        if array.nbytes <= _LARGEST_CONSTANT_BYTES or dtype not in (DType.float32, DType.bfloat16):
+        if dtype not in (DType.float32, DType.bfloat16) or _stays_constant(array):
             shape = {"dim": [{"size": size} for size in array.shape]}
             tensor = protos.TensorProto(dtype=dtype, tensor_shape=shape, tensor_content=array.tobytes())
             constant.producer.attrs["value"] = protos.AttrValue(tensor=tensor)
@@ -128,3 +129,9 @@ class Installed:
 
     def _output(self, value: Value) -> Output:
         return Output(self._operation(value.producer), value.port)
+
+
+def _stays_constant(array: Array) -> bool:
+    """TensorFlow would fold a scale into a constant filter, or add up two constant offsets, where no pass did."""
+    is_large_offset = array.dtype == np.float32 and array.ndim == 1 and largest_magnitude(array) > LARGEST_OFFSET
+    return bool(array.nbytes <= _LARGEST_CONSTANT_BYTES and array.ndim < 4 and not is_large_offset)

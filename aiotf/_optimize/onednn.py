@@ -1,18 +1,11 @@
-"""What this process's TensorFlow and CPU offer to an optimized model, and the inputs that oneDNN must not get."""
+"""What this process's TensorFlow and CPU offer to an optimized model."""
 
 import ctypes
 import os
 import re
-from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
-
-from aiotf._core.job import Job
-from aiotf._graph.operation import Output
 from aiotf._ops.registry import registered_ops
-from aiotf._session.plan import RunOptions, RunPlan
-from aiotf._values.dtypes import Array
 from aiotf.native import load
 
 # The kernel that also applies a bias and an activation, for each op that has one.
@@ -50,20 +43,3 @@ def _cpu_has(flag: str) -> bool:
         return re.search(rf"\b{flag}\b", _CPU_INFO.read_text()) is not None
     except OSError:
         return False
-
-
-class OneDnnPlan(RunPlan):
-    """Leaves some inputs to `plain`: oneDNN gives an empty output the wrong shape, and its ReLU turns NaN into 0."""
-
-    def __init__(self, plain: RunPlan, feeds: Sequence[Output], fetches: Sequence[Output]) -> None:
-        super().__init__(plain.runtime, feeds, fetches, [])
-        self._plain = plain
-
-    def for_feeds(self, arrays: Sequence[Array]) -> RunPlan:
-        for array in arrays:
-            if not array.size or (array.dtype.kind == "f" and np.count_nonzero(np.isfinite(array)) < array.size):
-                return self._plain
-        return self
-
-    def run(self, job: Job, arrays: Sequence[Array], options: RunOptions | None = None) -> list[Array]:
-        return RunPlan.run(self.for_feeds(arrays), job, arrays, options)

@@ -10,11 +10,14 @@ from aiotf._core.job import Job
 from aiotf._optimize.answers import TOLERANCES, difference
 from aiotf._optimize.draft import Draft
 from aiotf._optimize.installing import Installed, read_variables, read_with_shapes
-from aiotf._optimize.onednn import OneDnnPlan, cpu_has_bfloat16, onednn_is_on, onednn_kernels_pay
+from aiotf._optimize.onednn import cpu_has_bfloat16, onednn_is_on, onednn_kernels_pay
 from aiotf._optimize.passes.bfloat16 import use_bfloat16
+from aiotf._optimize.passes.check_magnitudes import check_magnitudes
+from aiotf._optimize.passes.check_sizes import check_sizes
 from aiotf._optimize.passes.freeze import freezing
 from aiotf._optimize.passes.onednn_kernels import use_onednn_kernels
 from aiotf._optimize.pipeline import FLATTENING, FOLDING, fingerprint
+from aiotf._optimize.plan import OptimizedPlan
 from aiotf._optimize.reading import read_draft
 from aiotf._optimize.rules import PassFailed, run_passes
 from aiotf._program.kinds import VARIABLES
@@ -119,7 +122,7 @@ class Optimizer:
                 draft.clear()
 
     def _optimize(self, draft: Draft, twins: list[Subject], written: set[str]) -> None:
-        job, runtime, plain, frozen_bytes = self._job, self._runtime, twins[0].endpoint.plan, list[int]()
+        job, runtime, frozen_bytes = self._job, self._runtime, list[int]()
 
         def read(names: Sequence[str]) -> list[Array]:
             arrays = read_variables(job, runtime, names)
@@ -127,20 +130,20 @@ class Optimizer:
             return arrays
 
         passes = [freezing(written, read), *FOLDING]
-        passes += [use_onednn_kernels] * self._onednn + [use_bfloat16] * (self._precision == "bfloat16")
-        if not run_passes(draft, passes):
+        passes += [use_onednn_kernels] * self._onednn + [check_magnitudes]
+        passes += [use_bfloat16] * (self._precision == "bfloat16") + [check_sizes]
+        if set(run_passes(draft, passes)) <= {"check_claims"}:
             raise _StaysPlain(_NOTHING_TO_DO)
         examples = self._examples(twins)
         installed = Installed(job, runtime, draft, self._stored)
-        feeds, fetches, _ = installed.elements
-        plan = OneDnnPlan(plain, feeds, fetches) if self._onednn else RunPlan(runtime, feeds, fetches, [])
+        plan = RunPlan(runtime, *installed.elements)
         try:
             worst = self._compare(plan, examples, twins[0])
         except (Error, _StaysPlain):
             installed.discard(job)
             raise
         for twin in twins:
-            twin.endpoint.plan = plan
+            twin.endpoint.plan = OptimizedPlan(twin.endpoint.plan, plan)
             if self._precision == "bfloat16":
                 twin.endpoint.rounding = _BFLOAT16_ROUNDING
         kernels = "with" if self._onednn else "without"

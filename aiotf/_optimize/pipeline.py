@@ -4,6 +4,7 @@ import hashlib
 
 from aiotf._optimize.draft import Draft
 from aiotf._optimize.nodes import Value
+from aiotf._optimize.passes.check_claims import check_claims
 from aiotf._optimize.passes.delay_reshapes import delay_reshapes
 from aiotf._optimize.passes.dense_layers import dense_layers_as_matmuls
 from aiotf._optimize.passes.fold_constants import fold_constants
@@ -21,6 +22,7 @@ FLATTENING: list[Pass] = [inline_calls, simplify]
 FOLDING: list[Pass] = [
     simplify,
     fold_constants,
+    check_claims,
     shorten_layer_norms,
     dense_layers_as_matmuls,
     delay_reshapes,

@@ -11,6 +11,11 @@ from aiotf._values.dtypes import Array
 
 _BATCH_NORMS = ("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3")
 _AFFINE = ("BiasAdd", "AddV2", "Sub", "Mul", "RealDiv", *_BATCH_NORMS)
+# An offset beyond this is taken to cancel a product of the same size, as a batch norm's does over raw features near
+# 100,000. What is left then shows how the product was rounded, and any other order of its sums gives another answer.
+LARGEST_OFFSET = 256
+# With larger weights, a layer could overflow on an input that `check_magnitudes` lets through.
+_LARGEST_WEIGHT = 1e12
 
 
 class Affine(NamedTuple):
@@ -21,6 +26,12 @@ class Affine(NamedTuple):
     offset: Array
 
 
+def largest_magnitude(array: Array) -> float:
+    """Infinity if there is a NaN."""
+    largest = max(float(array.max(initial=0)), -float(array.min(initial=0)))
+    return math.inf if math.isnan(largest) else largest
+
+
 def own_weights(product: Node) -> tuple[Array, tuple[int, ...]]:
     """The weights, and the shape in which a scale for each output channel broadcasts over them."""
     x, operand = product.inputs
@@ -28,6 +39,7 @@ def own_weights(product: Node) -> tuple[Array, tuple[int, ...]]:
     # They would have to be copied for each user, as for each step of an unrolled loop.
     require(len(operand.users) == 1, "its weights are shared")
     require(weights.size, "its weights are empty")
+    require(largest_magnitude(weights) < _LARGEST_WEIGHT, "its weights are huge or not finite")
     require(product.is_channels_last, "its channels come first")
     if product.op == "MatMul":
         return weights, (weights.shape[0], 1) if product.attr("transpose_b") else weights.shape[1:]
@@ -44,10 +56,13 @@ def affine_steps(product: Node, weights: Array, layout: tuple[int, ...]) -> list
     """The product, and then each scale or offset for each channel that is the only use of the one before."""
     channels = math.prod(layout)
     steps = [Affine(product.output, np.ones(channels), np.zeros(channels))]
-    with attempt("The search for scales", product):
+    cancelled = np.zeros(channels)  # the largest offset so far, in the scale of the last step
+    with attempt("The search for scales", product), np.errstate(all="ignore"):
         while (user := steps[-1].end.sole_user) is not None and user.op in _AFFINE and user.is_plain_float:
             scale, offset = _scale_and_offset(user, steps[-1].end, channels, weights.ndim)
             steps.append(Affine(user.output, steps[-1].scale * scale, steps[-1].offset * scale + offset))
+            cancelled = np.maximum(cancelled * np.abs(scale), np.abs(steps[-1].offset))
+    require(cancelled.max() <= LARGEST_OFFSET, "an offset after it is so large that rounding would show")
     return steps
 
 
@@ -62,16 +77,15 @@ def _scale_and_offset(node: Node, x: Value, channels: int, rank: int) -> tuple[A
             require(value.shape[-1:] in ((), (value.size,)), "a constant varies along another axis than the channels")
             constants.append(value.astype(np.float64).reshape(-1))
     x_is_first, constant = node.inputs[0] is x, constants[0]
-    with np.errstate(all="ignore"):
-        if node.op in _BATCH_NORMS:
-            require(not node.attr("is_training"), "its batch norm is training")
-            require(not any(output.users for output in node.outputs[1:]), "its batch norm's statistics are used")
-            gamma, beta, mean, variance = constants
-            scale = gamma / np.sqrt(variance + node.attr("epsilon"))
-            return scale, beta - mean * scale
-        if node.op == "RealDiv":
-            require(x_is_first, "it is a divisor")
-            return 1 / constant, 0
+    if node.op in _BATCH_NORMS:
+        require(not node.attr("is_training"), "its batch norm is training")
+        require(not any(output.users for output in node.outputs[1:]), "its batch norm's statistics are used")
+        gamma, beta, mean, variance = constants
+        scale = gamma / np.sqrt(variance + node.attr("epsilon"))
+        return scale, beta - mean * scale
+    if node.op == "RealDiv":
+        require(x_is_first, "it is a divisor")
+        return 1 / constant, 0
     if node.op == "Sub":
         return (1, -constant) if x_is_first else (-1, constant)
     return (constant, 0) if node.op == "Mul" else (1, constant)

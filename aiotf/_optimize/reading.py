@@ -7,6 +7,7 @@ from aiotf._ops.attrs import decode_attr
 from aiotf._ops.registry import op_def
 from aiotf._optimize.draft import Draft
 from aiotf._optimize.nodes import Node, Value, tensor_types
+from aiotf._optimize.shapes import merged
 from aiotf._program.program import Program
 from aiotf._program.references import Reference, control_inputs, data_inputs, node_of
 from aiotf._util.toposort import needs_first
@@ -34,7 +35,7 @@ def read_draft(model: Program, shapes: Mapping[str, Shape], feeds: Sequence[str]
     for name, node in nodes.items():
         node.is_shared, original = is_shared(name), model.nodes[name]
         for output in node.outputs:
-            output.claim = shapes.get(str(output))
+            output.claim = shapes.get(str(output)) if name in fed else merged(shapes.get(str(output)), output.claim)
         if name in fed:
             node.op = "Placeholder"  # A constant or a variable that is fed is neither.
         elif not node.is_shared:

@@ -182,7 +182,7 @@ async def test_tiny_images_and_nan_get_the_plain_answers(op, padding):
         await aiotf.Model.from_graph(graph, **ends, optimize=True, warmup=images[1]) as model,
     ):
         assert is_optimized(model)
-        assert any("Mkl" in op for op in ops_run_by(model)) == (padding == "SAME" and onednn_kernels_pay())
+        assert any("Mkl" in op for op in ops_run_by(model)) == onednn_kernels_pay()
         for image in images:
             np.testing.assert_allclose((await model.predict(image))["y"], (await plain.predict(image))["y"], 1e-5)
 

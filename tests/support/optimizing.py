@@ -5,6 +5,7 @@ import pickle
 import numpy as np
 import pytest
 
+from aiotf._optimize.plan import OptimizedPlan
 from tests.support import run_tensorflow
 
 
@@ -33,10 +34,8 @@ def assert_close(found, expected, share=1e-4):
 
 
 def ops_run_by(model, signature=None):
-    return model._lifetime.current.endpoint(signature).plan.traits().op_types
+    return model._lifetime.current.endpoint(signature).plan.fast.traits().op_types
 
 
 def is_optimized(model, signature=None):
-    """Whether the signature runs a copy of its nodes. Only a copy has fetches that the graph does not show."""
-    fetches = model._lifetime.current.endpoint(signature).plan.elements()[1]
-    return not all(fetch.name in model.session.graph for fetch in fetches)
+    return isinstance(model._lifetime.current.endpoint(signature).plan, OptimizedPlan)

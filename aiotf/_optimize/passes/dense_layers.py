@@ -30,8 +30,10 @@ def dense_layers_as_matmuls(draft: Draft, node: Node) -> None:
         require(weights.ndim == 2, "it has a matrix of weights for each row")
         require(not node.attr("adj_x"), "its input is transposed")
         weights, summed = weights.T if node.attr("adj_y") else weights, 1
+    shape = given(x.shape, "its input's rank is not proven")
     # A Reshape takes any input with the right count of elements, where the product would refuse it.
-    require((x.shape or ())[-summed:] == weights.shape[:summed], "its input's sizes are not proven")
+    if shape[-summed:] != weights.shape[:summed]:
+        x = draft.add("EnsureShape", x, shape=(*shape[:-summed], *weights.shape[:summed]))
     width, made = math.prod(weights.shape[:summed]), weights.shape[summed:]
     product = draft.add("MatMul", draft.add("Reshape", x, [-1, width]), weights.reshape(width, -1))
     kept = draft.add("StridedSlice", draft.add("Shape", x), [0], [-summed], [1])

@@ -6,8 +6,10 @@ Where a ResNet halves its image, three quarters of the block before go unread. T
 from aiotf._optimize.draft import Draft
 from aiotf._optimize.nodes import Node, Value
 from aiotf._optimize.rules import attempt, given, require, rule
+from aiotf._util.toposort import needs_first
 
 _PIXELWISE = frozenset({"BiasAdd", "AddV2", "Relu", "Relu6"})
+_FOLLOWED = _PIXELWISE | {"Conv2D"}
 _NO_STRIDE = [1, 1, 1, 1]
 
 
@@ -39,9 +41,31 @@ def _require_takes_stride(node: Node) -> None:
         _window(node)
         require(node.attr("strides") == _NO_STRIDE, "a convolution has a stride already")
         return
-    # An operand that is broadcast has one pixel along that axis, and a stride leaves it so.
     require(all(image.rank == 4 for image in _images(node)), "an operand is not an image")
     require(node.is_channels_last, "its channels come first")
+    # After a stride of 2, maps of 7 and of 8 pixels could be added. One pixel is broadcast with a stride as without.
+    require(len(set(map(_extent, _images(node))) - {(1, 1)}) <= 1, "its operands are not proven to be of one size")
+
+
+def _extent(image: Value) -> object:
+    """Equal for two images only if they have the same height and width in every run."""
+    extents: dict[Value, object] = {}
+    for node in needs_first([image.producer], lambda node: node.needs() if node.op in _FOLLOWED else ()):
+        before = [extents[x] for x in _images(node) if x in extents]
+        for value in node.outputs:
+            if None not in (sizes := (value.size(1), value.size(2))):
+                extents[value] = sizes
+            elif node.op == "Conv2D" and node.is_channels_last and _keeps_every_pixel(node):
+                strides = node.attr("strides")
+                extents[value] = before[0] if strides == _NO_STRIDE else (before[0], *strides)
+            else:
+                extents[value] = before[0] if node.op in _PIXELWISE and len(set(before)) == 1 else value
+    return extents[image]
+
+
+def _keeps_every_pixel(convolution: Node) -> bool:
+    window, padding = (convolution.inputs[1].size(0), convolution.inputs[1].size(1)), convolution.attr("padding")
+    return bool(padding == "SAME" or (padding == "VALID" and window == (1, 1)))
 
 
 def _images(node: Node) -> list[Value]:

@@ -8,6 +8,7 @@ from typing import Any
 from aiotf._optimize.draft import Draft
 from aiotf._optimize.nodes import Node, Value
 from aiotf._optimize.patterns import matches
+from aiotf._optimize.products import LARGEST_OFFSET
 from aiotf._optimize.rules import attempt, given, require, rule
 
 # The spellings of Keras, and of those who write their own. The mean of the squares less the square of the mean is left
@@ -21,28 +22,32 @@ _VARIANCES: list[Any] = [
 _RSQRT = ("Rsqrt", ("AddV2", [*_VARIANCES, ("Maximum", _VARIANCES, 0.0)], "epsilon"))
 _SCALE = ("Mul", _RSQRT, "gamma")
 _OFFSET = [("Sub", "beta", ("Mul", _MEAN, _SCALE)), ("AddV2", ("Mul", ("Neg", _MEAN), _SCALE), "beta")]
-_LAYER_NORM = [
-    ("AddV2", [("Mul", _CENTRED, _SCALE), ("Mul", ("Mul", _CENTRED, _RSQRT), "gamma")], "beta"),
-    ("AddV2", ("Mul", "x", _SCALE), _OFFSET),
-]
+_CENTRING_FIRST = ("AddV2", [("Mul", _CENTRED, _SCALE), ("Mul", ("Mul", _CENTRED, _RSQRT), "gamma")], "beta")
+_SCALING_FIRST = ("AddV2", ("Mul", "x", _SCALE), _OFFSET)
 
 
 @rule("AddV2")
 def shorten_layer_norms(draft: Draft, node: Node) -> None:
-    for found in matches(node.output, _LAYER_NORM, {}):
-        with attempt("shorten_layer_norms", node):
-            draft.replace(node.output, _layer_norm(draft, found))
-            return
+    for pattern in _CENTRING_FIRST, _SCALING_FIRST:
+        for found in matches(node.output, pattern, {}):
+            with attempt("shorten_layer_norms", node):
+                draft.replace(node.output, _layer_norm(draft, found, loses_digits=pattern is _SCALING_FIRST))
+                return
 
 
-def _layer_norm(draft: Draft, found: dict[str, Value]) -> Value:
+def _layer_norm(draft: Draft, found: dict[str, Value], loses_digits: bool) -> Value:
     x, rank = found["x"], found["x"].rank or 0
     require(rank >= 2, "its input is not proven to have rows")
     gamma, beta = (given(found[name].constant, "its weights are not constant") for name in ("gamma", "beta"))
     for weights in gamma, beta:
         require(weights.ndim <= rank, "its weights add an axis")
         require(weights.shape[-1:] == (weights.size,) == (x.size(-1),), "its weights are not one for each channel")
-    centred = draft.add("Sub", x, draft.add("Mean", x, -1, keep_dims=True))
+    mean = draft.add("Mean", x, -1, keep_dims=True)
+    centred = draft.add("Sub", x, mean)
     variance = draft.add("Mean", draft.add("Square", centred), -1, keep_dims=True)
-    normalized = draft.add("Mul", centred, draft.add("Rsqrt", draft.add("AddV2", variance, found["epsilon"])))
-    return draft.add("BiasAdd", draft.add("Mul", normalized, gamma.reshape(-1)), beta.reshape(-1))
+    scale = draft.add("Rsqrt", draft.add("AddV2", variance, found["epsilon"]))
+    if loses_digits:
+        # Scaling before centring rounds a nearly constant row coarsely, and the answer must be the saved model's.
+        is_near = draft.add("Less", draft.add("Abs", draft.add("Mul", mean, scale)), float(LARGEST_OFFSET))
+        draft.check_in_run(is_near, "a row is nearly constant")
+    return draft.add("BiasAdd", draft.add("Mul", draft.add("Mul", centred, scale), gamma.reshape(-1)), beta.reshape(-1))

@@ -58,8 +58,6 @@ def use_onednn_kernels(draft: Draft, node: Node) -> None:
         # The kernel keeps only the layout that its first run wanted. Unless the weights come transposed, one
         # row wants another layout than several do, and each such run then takes twice as long.
         weights, attrs["transpose_b"] = weights if node.attr("transpose_b") else weights.T, True
-    else:
-        require(_window_always_fits(node, weights.shape), "its output may be empty")
     steps = affine_steps(node, weights, layout)[:2]
     end, _, bias = steps[-1] if steps[-1].end.producer.op == "BiasAdd" else steps[0]
     with attempt("The search for an activation", node):
@@ -70,18 +68,6 @@ def use_onednn_kernels(draft: Draft, node: Node) -> None:
     known = {attr.name: attrs[attr.name] for attr in kernel.attr if attr.name in attrs}
     operands = node.inputs[0], weights, bias.astype(np.float32)
     draft.replace(end, draft.add(kernel.name, *operands, **known, _kernel="MklNameChangeOp"))
-
-
-def _window_always_fits(node: Node, window: tuple[int, ...]) -> bool:
-    """Where the output should be empty, the kernel returns unwritten memory in the shape of its input."""
-    if node.attr("padding") == "SAME":
-        return True
-    paddings = node.attr("explicit_paddings") or [0] * 8
-    for axis in 1, 2:
-        smallest = (node.inputs[0].size(axis) or 1) + sum(paddings[2 * axis : 2 * axis + 2])
-        if smallest <= (window[axis - 1] - 1) * node.attr("dilations")[axis]:
-            return False
-    return True
 
 
 def _activation_of(x: Value, activations: dict[str, Any]) -> tuple[str, Value] | None:

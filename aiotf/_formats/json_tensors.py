@@ -16,21 +16,9 @@ from aiotf._values.dtypes import DType
 from aiotf.errors import InvalidArgumentError, UnimplementedError
 
 MOST_AXES = 32  # NumPy 1's limit
-_DEFAULT_SIGNATURE = "serving_default"
 _EXACT_IN_FLOAT64 = 2**53
 _FLOAT_CODES = {DType.float16: "e", DType.bfloat16: "f", DType.float32: "f"}
 _FLOAT_CODES |= dict.fromkeys((DType.float64, DType.complex64, DType.complex128), "d")
-
-
-def find_signature(model: Any, name: Any) -> tuple[str, Any]:
-    """No name, or an empty one, means the default."""
-    signatures = model.signatures
-    wanted = name
-    if name is None or name == "":
-        wanted = next(iter(signatures)) if len(signatures) == 1 else _DEFAULT_SIGNATURE
-    if not isinstance(wanted, str) or wanted not in signatures:
-        raise InvalidArgumentError(f"The model has no signature {brief(wanted)}. Name one of {list(signatures)}.")
-    return wanted, signatures[wanted]
 
 
 def brief(value: Any) -> str:

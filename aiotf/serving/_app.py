@@ -3,7 +3,6 @@
 import math
 import os
 from collections.abc import Mapping
-from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 import anyio
@@ -11,6 +10,7 @@ import anyio
 from aiotf import Error, Model
 from aiotf._disconnect import Message, Receive, Send
 from aiotf._formats.json_tensors import brief
+from aiotf._platform import monotonic
 from aiotf.errors import InvalidArgumentError
 from aiotf.serving._catalog.catalog import Catalog, FileCatalog
 from aiotf.serving._catalog.config import LoadOptions, ModelConfig, require_limit, require_name, require_settings
@@ -20,8 +20,6 @@ from aiotf.serving._rest.handler import handle
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
-
-_LARGEST_BODIES_AT_ONCE = 4
 
 
 def create_app(
@@ -61,7 +59,7 @@ def create_app(
         if load_options.get("batching") is not None:
             raise InvalidArgumentError("Give either batching= or batching_parameters_file=, not both.")
         load_options["batching"] = read_batching(batching_parameters_file)
-    limits = _limits(max_body_bytes, max_buffered_bytes, upload_timeout)
+    limits = Limits(max_body_bytes, max_buffered_bytes, upload_timeout)
     settings = {"check_shapes": False, "warmup": "auto", "timeout": timeout, "max_pending": max_pending, **load_options}
     settings = require_settings("create_app", settings)
     if model_config_file is None:
@@ -83,14 +81,6 @@ def _sources(models: Any, load_options: Mapping[str, Any]) -> dict[str, Model | 
         require_name("model", name): source if isinstance(source, (Model, ModelConfig)) else ModelConfig(source)
         for name, source in models.items()
     }
-
-
-def _limits(max_body_bytes: int | None, max_buffered_bytes: int | None, upload_timeout: float | None) -> Limits:
-    each = require_limit("max_body_bytes", max_body_bytes)
-    together = _LARGEST_BODIES_AT_ONCE * each if max_buffered_bytes is None else max_buffered_bytes
-    if require_limit("max_buffered_bytes", together) < each:
-        raise InvalidArgumentError(f"max_buffered_bytes must be at least max_body_bytes, which is {each:,}.")
-    return Limits(each, together, require_limit("upload_timeout", upload_timeout))
 
 
 class App:

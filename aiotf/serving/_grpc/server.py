@@ -4,7 +4,6 @@ import asyncio
 import functools
 import logging
 import math
-from time import monotonic
 from typing import Any
 
 import grpc
@@ -14,6 +13,7 @@ from google.protobuf.message import DecodeError
 from aiotf._disconnect import CLIENT_LEFT
 from aiotf._formats.json_tensors import brief
 from aiotf._formats.serving_messages import message_class
+from aiotf._platform import monotonic
 from aiotf.errors import InvalidArgumentError, UnavailableError
 from aiotf.serving._catalog.catalog import Catalog
 from aiotf.serving._catalog.served import Served

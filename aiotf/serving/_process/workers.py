@@ -13,10 +13,10 @@ import signal
 import threading
 from collections.abc import Callable, Mapping
 from multiprocessing.connection import Connection, wait
-from time import monotonic
 from typing import Any
 
 from aiotf import Error
+from aiotf._platform import monotonic
 from aiotf.errors import UnavailableError
 from aiotf.serving._app import App, create_app
 from aiotf.serving._catalog.catalog import FileCatalog

@@ -10,21 +10,16 @@ logger = logging.getLogger("aiotf.serving")
 
 _LONGEST_MESSAGE = 16 * 1024  # a graph's error may quote a whole input
 # As in TF Serving. Any other error is 500.
-_STATUSES: dict[type[Error], int] = {
-    errors.InvalidArgumentError: 400,
-    errors.FailedPreconditionError: 400,
-    errors.OutOfRangeError: 400,
-    errors.UnauthenticatedError: 401,
-    errors.PermissionDeniedError: 403,
-    errors.NotFoundError: 404,
-    errors.AbortedError: 409,
-    errors.AlreadyExistsError: 409,
-    errors.ResourceExhaustedError: 429,
-    errors.UnimplementedError: 501,
-    errors.ClosedError: 503,
-    errors.OverloadedError: 503,
-    errors.UnavailableError: 503,
-    errors.DeadlineExceededError: 504,
+_STATUSES: dict[int, tuple[type[Error], ...]] = {
+    400: (errors.InvalidArgumentError, errors.FailedPreconditionError, errors.OutOfRangeError),
+    401: (errors.UnauthenticatedError,),
+    403: (errors.PermissionDeniedError,),
+    404: (errors.NotFoundError,),
+    409: (errors.AbortedError, errors.AlreadyExistsError),
+    429: (errors.ResourceExhaustedError,),
+    501: (errors.UnimplementedError,),
+    503: (errors.ClosedError, errors.OverloadedError, errors.UnavailableError),
+    504: (errors.DeadlineExceededError,),
 }
 # For the statuses whose gRPC code is not that of the error itself.
 _CODES = {
@@ -54,7 +49,7 @@ def describe_failure(error: Exception) -> ErrorReply:
     if isinstance(error, Refusal):
         status = error.status
     elif isinstance(error, Error):
-        status, code = next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 500), error.code
+        status, code = next((status for status, kind in _STATUSES.items() if isinstance(error, kind)), 500), error.code
     else:
         logger.error("A request failed.", exc_info=error)
         message = "The server failed. Its log has the cause."

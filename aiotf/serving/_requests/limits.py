@@ -11,13 +11,15 @@ import anyio.to_thread
 from anyio.lowlevel import RunVar
 from numpy.typing import NDArray
 
-from aiotf.errors import OverloadedError
+from aiotf.errors import InvalidArgumentError, OverloadedError
+from aiotf.serving._catalog.config import require_limit
 from aiotf.serving._requests.errors import Refusal
 
 # The first 64 KiB of a request do not count, so that large ones cannot shut out small ones. An ASGI server buffers as
 # much for every connection in any case. It is also the most that is converted on the loop rather than on a thread.
 SMALL_BYTES = 64 * 1024
 _HUGE_BYTES = 4 * 1024 * 1024
+_LARGEST_BODIES_AT_ONCE = 4
 
 _T = TypeVar("_T")
 _lanes: RunVar[tuple[anyio.CapacityLimiter, anyio.CapacityLimiter]] = RunVar("aiotf.serving.lanes")
@@ -26,10 +28,13 @@ _lanes: RunVar[tuple[anyio.CapacityLimiter, anyio.CapacityLimiter]] = RunVar("ai
 class Limits:
     """One app's limits, and what is left of its `max_buffered_bytes`. REST and gRPC share them."""
 
-    def __init__(self, max_body_bytes: float, max_buffered_bytes: float, upload_timeout: float) -> None:
-        self.max_body_bytes = max_body_bytes
-        self.upload_timeout = upload_timeout
-        self.free_bytes = max_buffered_bytes
+    def __init__(self, max_body_bytes: int | None, max_buffered_bytes: int | None, upload_timeout: float | None):
+        self.max_body_bytes = each = require_limit("max_body_bytes", max_body_bytes)
+        self.upload_timeout = require_limit("upload_timeout", upload_timeout)
+        together = _LARGEST_BODIES_AT_ONCE * each if max_buffered_bytes is None else max_buffered_bytes
+        self.free_bytes = require_limit("max_buffered_bytes", together)
+        if together < each:
+            raise InvalidArgumentError(f"max_buffered_bytes must be at least max_body_bytes, which is {each:,}.")
         self.lock = threading.Lock()
 
 

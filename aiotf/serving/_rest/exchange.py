@@ -7,11 +7,11 @@ import math
 import sys
 import zlib
 from collections.abc import Sequence
-from time import monotonic
 
 import anyio
 
 from aiotf._disconnect import Disconnected, Message, Receive, Send, asyncio_task
+from aiotf._platform import monotonic
 from aiotf.errors import InvalidArgumentError
 from aiotf.serving._requests.errors import Refusal
 from aiotf.serving._requests.limits import SMALL_BYTES, Claim, on_thread

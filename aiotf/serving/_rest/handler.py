@@ -1,11 +1,11 @@
 """The way of an HTTP request from route to response."""
 
 from collections.abc import Sequence
-from time import monotonic
 
 import anyio.to_thread
 
 from aiotf._disconnect import CLIENT_LEFT, Disconnected, Message, Receive, Send, answer_nobody, while_connected
+from aiotf._platform import monotonic
 from aiotf.serving._catalog.catalog import Catalog
 from aiotf.serving._requests import metadata
 from aiotf.serving._requests.errors import Refusal, describe_failure

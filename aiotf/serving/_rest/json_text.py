@@ -13,9 +13,17 @@ _PIECE_BYTES = 64 * 1024
 
 
 def parse(text: bytes, start: int = 0) -> Any:
-    """`start` is where the text lies in the body."""
+    """`start` is the offset of `text` in the request's body, for the message of an error."""
     try:
-        return _parse(text)
+        try:
+            return orjson.loads(text)
+        except orjson.JSONDecodeError as error:
+            if "depth" in error.msg:
+                raise too_deep() from None
+            if b"NaN" not in text and b"Infinity" not in text:
+                raise
+        # Calling back into Python also lets the loop have the GIL during a long text.
+        return json.loads(text, parse_float=parse_float)
     except RecursionError:
         raise too_deep() from None
     except InvalidArgumentError:
@@ -27,18 +35,6 @@ def parse(text: bytes, start: int = 0) -> Any:
 
 def too_deep() -> InvalidArgumentError:
     return InvalidArgumentError(f"The body is nested too deeply: the limit is {MOST_AXES} levels.")
-
-
-def _parse(body: bytes) -> Any:
-    try:
-        return orjson.loads(body)
-    except orjson.JSONDecodeError as error:
-        if "depth" in error.msg:
-            raise RecursionError from None
-        if b"NaN" not in body and b"Infinity" not in body:
-            raise
-    # Calling back into Python also lets the loop have the GIL during a long text.
-    return json.loads(body, parse_float=parse_float)
 
 
 def serialize(value: Any) -> bytes:

@@ -7,12 +7,12 @@ long list is only cut up here, between its elements. Each piece is parsed when i
 import math
 import re
 from collections.abc import Iterator
-from time import monotonic
 from typing import Any
 
 import numpy as np
 
 from aiotf._formats.json_tensors import MOST_AXES
+from aiotf._platform import monotonic
 from aiotf.errors import DeadlineExceededError, InvalidArgumentError
 from aiotf.serving._rest.json_text import parse, too_deep
 

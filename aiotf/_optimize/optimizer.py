@@ -1,5 +1,6 @@
 """Gives a version's signatures optimized plans, where those can be made and answer as the plain ones do."""
 
+import contextlib
 import logging
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -153,8 +154,12 @@ class Optimizer:
         )
 
     def _examples(self, twins: list[Subject]) -> list[Example]:
+        examples = []
+        for run in [run for twin in twins for run in twin.samples]:
+            with contextlib.suppress(Error):  # which is for the warm-up to report
+                examples.append(run())
         try:
-            return [run() for twin in twins for run in twin.samples] or [twins[0].made_example()]
+            return examples or [twins[0].made_example()]
         except Error as error:
             raise _StaysPlain(f"it needs a sample in warmup= to be checked on ({_first_line(error)})") from None
 

@@ -9,6 +9,7 @@ import pytest
 
 import aiotf
 from aiotf._model.made_inputs import made_inputs
+from aiotf._model.optimize_loaded import optimize_loaded
 from aiotf._optimize import optimizer as optimization
 from aiotf._optimize.answers import difference
 from aiotf.errors import DeadlineExceededError, InvalidArgumentError
@@ -290,3 +291,9 @@ async def test_keras_applications(tmp_path):
         async with await aiotf.Model.load(file.with_suffix(""), optimize=True, warmup=x[:1]) as model:
             assert is_optimized(model), file.stem
             assert_close(await model.predict(x), {"output_0": y})
+
+
+async def test_a_loaded_model_is_optimized_on_the_samples_that_it_accepts(small_networks):
+    async with await aiotf.Model.load(small_networks / "fussy") as model:
+        await optimize_loaded(model, None, [np.ones((2, 6)), {"absent": 1}, -np.ones((2, 6))], "float32")
+        assert is_optimized(model)

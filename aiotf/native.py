@@ -87,6 +87,7 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "TF_GraphNextOperation": (P, P, P),
     "TF_GraphGetTensorNumDims": (c_int, P, Port, STATUS),
     "TF_GraphGetTensorShape": (None, P, Port, P, c_int, STATUS),
+    "TF_TryEvaluateConstant": (c_ubyte, P, Port, P, STATUS),
     "TF_GetHandleShapeAndType": (P, P, Port),
     "TF_SetHandleShapeAndType": (None, P, Port, c_char_p, c_size_t, STATUS),
     "TF_AddGradients": (None, P, P, c_int, P, c_int, P, STATUS, P),

@@ -30,6 +30,7 @@ class Draft:
         self.edits = 0
         self._fresh_name = FreshNames(taken_names)
         self._shapes = Shapes()
+        self.evaluate = self._shapes.evaluate
         self._perhaps_unused: list[Node] = []
         self._nodes: dict[Node, None] = {}
         # A node that stands for the caller makes a fetch count as a use.

@@ -4,6 +4,7 @@ The twins start from the shapes of the feeds and carry no claim, so what is infe
 A twin is made when its shape is first asked for.
 """
 
+import ctypes
 import functools
 import itertools
 import math
@@ -18,8 +19,10 @@ from aiotf._ops.registry import registered_ops
 from aiotf._optimize.nodes import Node, Value, tensor_types
 from aiotf._util.toposort import needs_first
 from aiotf._values import protos
-from aiotf._values.dtypes import DType, Shape
+from aiotf._values.dtypes import Array, DType, Shape
+from aiotf._values.tensors import adopt_tensor, delete_tensor, read_tensor
 from aiotf.errors import Error
+from aiotf.native import call, without_gil
 
 # Inference reads the values of constants such as paddings and axes. Of a larger one, it gets only the shape.
 _MOST_ELEMENTS_READ = 16
@@ -69,6 +72,17 @@ class Shapes:
                     pending += [output for user in value.users for output in user.outputs]
         elif new.shape != known:
             self._twins[new] = self._twins[old]
+
+    def evaluate(self, op: str, operand: Array) -> Array:
+        """What TensorFlow's kernel for an op of one operand makes of a float32 array."""
+        constant = {"dtype": protos.AttrValue(type=DType.float32), "value": encode_attr("tensor", operand, op)}
+        (result,), tensor = self._add(op, self._add("Const", (), constant), {}), ctypes.c_void_p()
+        call(without_gil.TF_TryEvaluateConstant, self._store.pointer, result._port, ctypes.byref(tensor))
+        assert tensor.value, f"TensorFlow cannot evaluate {op}."
+        try:
+            return read_tensor(adopt_tensor(tensor.value), op)
+        finally:
+            delete_tensor(tensor.value)
 
     def _lacking(self, node: Node) -> list[Node]:
         return [value.producer for value in node.inputs if value not in self._twins and _can_infer(node.op)]

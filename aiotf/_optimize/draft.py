@@ -113,6 +113,7 @@ class Draft:
     def connect(self, node: Node, inputs: Iterable[Value], waits: Iterable[Node]) -> None:
         """Set all that a node takes and waits for. It must go on computing the same tensors."""
         inputs, waits = list(inputs), list(dict.fromkeys(waits))
+        self.edits += node is self.caller or node.is_used  # building what nothing uses yet changes nothing
         self._perhaps_unused += node.needs()
         for value in node.inputs:
             value.users.remove(node)
@@ -123,14 +124,12 @@ class Draft:
             value.users.append(node)
         for earlier in waits:
             earlier.waiters.append(node)
-        self.edits += 1
 
     def sweep(self) -> None:
         """Drop the nodes that edits have left unused, and with them their arrays. The runner of passes calls it."""
         while self._perhaps_unused:
             node = self._perhaps_unused.pop()
-            is_used = node.waiters or any(value.users for value in node.outputs)
-            if node in self._nodes and not is_used and node is not self.caller:
+            if node in self._nodes and not node.is_used and node is not self.caller:
                 self.connect(node, (), ())
                 del self._nodes[node]
                 for value in node.outputs:

@@ -84,6 +84,10 @@ class Node:
         return decode_attr(self.attrs[key], key) if key in self.attrs else default
 
     @property
+    def is_used(self) -> bool:
+        return bool(self.waiters) or any(value.users for value in self.outputs)
+
+    @property
     def is_new(self) -> bool:
         """Whether a pass made it."""
         return self.layer != self.name

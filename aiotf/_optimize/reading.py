@@ -73,7 +73,9 @@ def read_function(draft: Draft, function: Any, operands: Sequence[Value]) -> tup
         earlier = [arguments[name].producer if name in arguments else nodes[name] for name in waits]
         draft.connect(node, map(value, data_inputs(original)), earlier)
     results = [value(function.ret[output.name]) for output in function.signature.output_arg]
-    return results, [nodes[name] for name in sorted(function.control_ret.values())]
+    # TensorFlow also runs an assertion that the function does not list among its effects.
+    effects = {*function.control_ret.values(), *(name for name, node in nodes.items() if node.op == "Assert")}
+    return results, [nodes[name] for name in sorted(effects)]
 
 
 def _copy(draft: Draft, original: Any, name: str) -> Node:

@@ -28,6 +28,7 @@ class Builder:
 
     def __init__(self, graph=None, seed=0):
         self.graph = aiotf.Graph() if graph is None else graph
+        self.initializers = []
         self.random = np.random.default_rng(seed)
 
     def __getattr__(self, op):
@@ -38,6 +39,18 @@ class Builder:
 
     def const(self, value, dtype="float32"):
         return self.graph.constant(np.asarray(value, dtype))
+
+    def variable(self, value, name, dtype="float32"):
+        """The handle of a variable that has `value` when the graph runs."""
+        handle = self.VarHandleOp(dtype=dtype, shape=np.shape(value), shared_name=name, name=name)
+        self.initializers.append(self.AssignVariableOp(handle, self.const(value, dtype)))
+        return handle
+
+    def function(self, build, *shapes, name="f"):
+        """The function that `build(g, x, ...)` describes."""
+        inner = Builder()
+        arguments = [inner.graph.placeholder("float32", shape) for shape in shapes]
+        return inner.graph.to_function(name, arguments, build(inner, *arguments))
 
     def conv(self, x, size=3, out=4, strides=1, padding="SAME", weights=None, op="Conv2D", **attrs):
         weights = self.w(size, size, x.shape[-1], out) if weights is None else weights
@@ -61,8 +74,19 @@ class Builder:
         """As after `set_shape`, which nothing checks. All that is proven of the result is its type."""
         return self.PlaceholderWithDefault(x, shape=None, _output_shapes=[shape])
 
-    def after(self, *nodes):
-        return self.graph.control_dependencies(nodes)
+    def norm(self, x):
+        """A batch norm as Keras 3 spells it."""
+        size = x.shape[-1]
+        scale = self.Rsqrt(self.w(size, low=0.2) + 1e-3) * self.w(size)
+        return x * scale + (self.w(size) - self.w(size) * scale)
+
+    def fused_norm(self, x, training=False):
+        statistics = [self.const([])] * 2 if training else [self.w(4), self.w(4, low=0.2)]
+        return self.FusedBatchNormV3(x, self.w(4), self.w(4), *statistics, is_training=training)
+
+    def assertion(self, x):
+        """Fails if an element of `x` is 100 or more."""
+        return self.Assert(self.All(self.Reshape(x < 100.0, [-1]), 0), [self.graph.constant("too large")])
 
 
 @dataclass
@@ -113,7 +137,8 @@ def rewritten(passes, build, *shapes, inputs=None, share=1e-4, runs=True, inspec
 
     async def run():
         ends = [{f"{number:02}": tensor for number, tensor in enumerate(tensors)} for tensors in (feeds, fetches)]
-        async with await aiotf.Model.from_graph(g.graph, inputs=ends[0], outputs=ends[1], diagnose=False) as model:
+        settings = {"inputs": ends[0], "outputs": ends[1], "init": g.initializers, "diagnose": False}
+        async with await aiotf.Model.from_graph(g.graph, **settings) as model:
             await wait(EndpointJob(model._lifetime, None, compare), None)
 
     if outcome.changed_by and runs:

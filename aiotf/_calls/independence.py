@@ -196,15 +196,17 @@ class Independence:
         return rounding * float(sizes.max(where=np.isfinite(sizes), initial=0))
 
     def _refuse(self, reason: str, may_be_assumed: bool = False) -> NoReturn:
-        remedy = " If its rows are independent all the same, pass Batching(assume_independent=True)."
-        self._note_refusal(reason + remedy * may_be_assumed)
+        self._note_refusal(reason, may_be_assumed)
         raise NotBatchable from None
 
-    def _note_refusal(self, reason: str) -> None:
+    def _note_refusal(self, reason: str, may_be_assumed: bool = False) -> None:
         with LOCK:
             is_first, self._refused = not self._refused, True
         if is_first:
-            _logger.warning("%s %s. %s", self._endpoint.label, self.consequence, " ".join(reason.split()))
+            text = f"{self._endpoint.label} {self.consequence}. {' '.join(reason.split())}"
+            remedy = " If its rows are independent all the same, pass {}." * may_be_assumed
+            wording = {"for_command_line": text + remedy.format("--assume-independent")}
+            _logger.warning("%s%s", text, remedy.format("Batching(assume_independent=True)"), extra=wording)
 
 
 def _is_inexact(array: Array) -> bool:

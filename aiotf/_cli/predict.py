@@ -82,7 +82,8 @@ def _progress_bar(visible: bool, progress: Progress) -> Iterator[ShowProgress]:
 
 class _WarningHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        say(record.getMessage().replace("Batching(assume_independent=True)", "--assume-independent"))
+        # A warning that names an argument of the Python API has a second wording, which names the flag.
+        say(getattr(record, "for_command_line", None) or record.getMessage())
 
 
 @contextlib.contextmanager

@@ -1,7 +1,6 @@
 """Where results go: to a stream as they come, or to a file that appears only when it is whole."""
 
 import contextlib
-import errno
 import hashlib
 import os
 import stat
@@ -12,6 +11,7 @@ from pathlib import Path
 from typing import IO
 
 from aiotf import Executor
+from aiotf._platform import lock_file
 from aiotf._scoring import checkpoint
 from aiotf._scoring.checkpoint import Identity, Progress
 from aiotf._scoring.write import Writer
@@ -160,14 +160,7 @@ def _open_locked(path: Path) -> IO[bytes]:
     flags = os.O_RDWR | os.O_CREAT | getattr(os, "O_NOFOLLOW", 0) | getattr(os, "O_BINARY", 0)
     with contextlib.ExitStack() as stack:
         file = stack.enter_context(open(os.open(path, flags, 0o666), "r+b", buffering=0))
-        if sys.platform != "win32":
-            import fcntl
-
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except OSError as error:
-                if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):  # some network disks have none
-                    raise
+        lock_file(file)
         # Before the lock was had, the job that held it may have finished and made this file its output.
         if not path.exists() or not os.path.samestat(os.fstat(file.fileno()), path.stat()):
             raise BlockingIOError

@@ -6,12 +6,12 @@ import contextlib
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from time import monotonic
 from typing import NamedTuple
 
 import anyio
 
 from aiotf import Error, Executor
+from aiotf._platform import monotonic
 from aiotf._scoring.checkpoint import Progress
 from aiotf._scoring.output import FileOutput, StreamOutput
 from aiotf._scoring.records import Block, Chunk, Columns, Results, RowBatch

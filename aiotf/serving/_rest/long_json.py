@@ -1,13 +1,14 @@
 """Reads a long JSON text in pieces.
 
 Parsed whole, a list of numbers takes fifteen times the memory of its text, and holds the GIL until it is done. So a
-long list is only cut up here, between its elements. Each piece is parsed when it is packed into a tensor.
+long list or object is only cut up here, between its elements. Each piece is parsed when its turn comes, and then
+packed into a tensor or dropped.
 """
 
 import math
 import re
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
@@ -15,6 +16,8 @@ from aiotf._formats.json_tensors import MOST_AXES
 from aiotf._platform import monotonic
 from aiotf.errors import DeadlineExceededError, InvalidArgumentError
 from aiotf.serving._rest.json_text import parse, too_deep
+
+_Piece = TypeVar("_Piece")
 
 _PIECE_BYTES = 128 * 1024
 _DEEPEST = MOST_AXES + 3  # a tensor may lie in a row, in "instances", in the request
@@ -26,25 +29,35 @@ _IS_MARK = bytes(byte in b'[]{},"' for byte in range(256))
 _NESTING = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], np.int8)
 
 
-class LongList:
-    """An element that is longer than a piece is a piece by itself. Only such an element holds further `LongList`s."""
+class _Long(Generic[_Piece]):
+    """An element that is longer than a piece is a piece by itself. Only such an element holds further long values."""
 
-    def __init__(self, text: bytes, parts: list[slice | list[Any]], deadline: float) -> None:
+    brackets: bytes
+
+    def __init__(self, text: bytes, parts: list[slice | _Piece], deadline: float) -> None:
         self._text = text
         self._deadline = deadline
         self._parts = parts
 
-    def pieces(self) -> Iterator[list[Any]]:
+    def pieces(self) -> Iterator[_Piece]:
         for part in self._parts:
             require_time_left(self._deadline)
-            yield parse(b"[%b]" % self._text[part], part.start) if isinstance(part, slice) else part
+            yield parse(self.brackets % self._text[part], part.start) if isinstance(part, slice) else part
 
     def __repr__(self) -> str:
-        return "[...]"
+        return (self.brackets % b"...").decode()
+
+
+class LongList(_Long[list[Any]]):
+    brackets = b"[%b]"
+
+
+class LongObject(_Long[dict[str, Any]]):
+    brackets = b"{%b}"
 
 
 def parse_long(text: bytes, deadline: float = math.inf) -> Any:
-    """As `parse`, but that a long list comes as a `LongList`, which is never empty."""
+    """As `parse`, but that a long list or object comes as a `LongList` or `LongObject`, which is never empty."""
     if len(text) <= _PIECE_BYTES:
         return parse(text)
     cutter = _Cutter(text, deadline)
@@ -59,13 +72,32 @@ def require_time_left(deadline: float) -> None:
         raise DeadlineExceededError("The request could not be read within the timeout. Send fewer rows in one.")
 
 
-def pieces_of(value: list[Any] | LongList) -> Iterator[list[Any]]:
-    return value.pieces() if isinstance(value, LongList) else iter([value])
+def pieces_of(value: Any) -> Iterator[Any]:
+    """The pieces of a list or an object. One that is not long is its own only piece."""
+    return value.pieces() if isinstance(value, _Long) else iter([value])
+
+
+def with_keys(value: Any, keys: Iterable[str] = ()) -> Any:
+    """A long object as a dict of just `keys`, "b64" and the first other key, which is enough to refuse it by.
+
+    Any other value comes back as it is.
+    """
+    if type(value) is not LongObject:
+        return value
+    members: dict[str, Any] = {}
+    wanted, has_other = {*keys, "b64"}, False
+    for piece in value.pieces():
+        for key in piece:
+            if key in wanted:
+                members[key] = piece[key]
+            elif not has_other:
+                members[key], has_other = None, True
+    return members
 
 
 def whole(value: Any) -> Any:
-    """With plain lists in place of long ones."""
-    return [whole(item) for piece in value.pieces() for item in piece] if type(value) is LongList else value
+    """A tensor's value, with plain lists and dicts in place of long ones."""
+    return [whole(item) for piece in value.pieces() for item in piece] if type(value) is LongList else with_keys(value)
 
 
 class _Cutter:
@@ -90,8 +122,7 @@ class _Cutter:
             raise too_deep()
         is_list = self._plain[opening] == ord("[")
         closer = b"]" if is_list else b"}"
-        parts: list[slice | list[Any]] = []
-        members: dict[str, Any] = {}
+        parts: list[Any] = []
         end = opening
         while True:
             require_time_left(self._deadline)
@@ -103,18 +134,17 @@ class _Cutter:
             elif cut is None:
                 if not (key := _KEY.match(self._plain, start)):
                     raise _unexpected(start)
-                members[parse(self._text[start : key.end(1)], start)], end = self.value(key.end(), depth + 1)
+                element, end = self.value(key.end(), depth + 1)
+                parts.append({parse(self._text[start : key.end(1)], start): element})
             elif (end := cut) == start:
                 if not is_first or self._plain[end : end + 1] != closer:
                     raise _unexpected(start)
-            elif is_list:
-                parts.append(slice(start, end))
             else:
-                members.update(parse(b"{%b}" % self._text[start:end], start))
+                parts.append(slice(start, end))
             if self._plain[end : end + 1] == closer:
-                if not is_list:
-                    return members, end + 1
-                return LongList(self._text, parts, self._deadline) if parts else [], end + 1
+                if not parts:
+                    return [] if is_list else {}, end + 1
+                return (LongList if is_list else LongObject)(self._text, parts, self._deadline), end + 1
             if self._plain[end : end + 1] != b",":
                 raise _unexpected(end)
 

@@ -2,7 +2,7 @@
 
 import codecs
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -31,13 +31,23 @@ from aiotf.serving._requests.methods import (
     require_takes_examples,
 )
 from aiotf.serving._rest.json_text import serialize, too_deep
-from aiotf.serving._rest.long_json import LongList, parse_long, pieces_of, require_time_left, whole
+from aiotf.serving._rest.long_json import (
+    LongList,
+    LongObject,
+    parse_long,
+    pieces_of,
+    require_time_left,
+    whole,
+    with_keys,
+)
 
 _ELEMENTS_A_PIECE = 16 * 1024
+_REQUEST_KEYS = ("signature_name", "instances", "inputs", "examples", "context")
+_BYTES_A_NAME = 100  # about what a short string takes in a set
 
 
 def read_request(model: Model, method: str, body: bytes, claim: Claim, deadline: float) -> ParsedRequest:
-    request = parse_long(body.removeprefix(codecs.BOM_UTF8), deadline)
+    request = with_keys(parse_long(body.removeprefix(codecs.BOM_UTF8), deadline), _REQUEST_KEYS)
     if type(request) is not dict:
         raise InvalidArgumentError('The body must be a JSON object, such as {"instances": [...]}.')
     name, signature = find_signature(model, request.get("signature_name"))
@@ -56,6 +66,7 @@ def read_request(model: Model, method: str, body: bytes, claim: Claim, deadline:
 
 def _read_inputs(value: Any, specs: Mapping[str, TensorSpec]) -> Tensors:
     """As in TF Serving, a key that the signature lacks is ignored here, though not in "instances"."""
+    value = with_keys(value, specs)
     named = value if is_named(value) else {bare_input(specs): value}
     return {name: _tensor(name, tensor, specs) for name, tensor in named.items() if name in specs}
 
@@ -68,6 +79,7 @@ def _read_instances(instances: Any, specs: Mapping[str, TensorSpec]) -> tuple[in
     count, names = 0, None
     columns: dict[str, list[NDArray[Any]]] = {}
     for piece in pieces_of(instances):
+        piece[0] = with_keys(piece[0], specs)
         if not count and is_named(piece[0]):
             names = piece[0].keys()
         if names is None:
@@ -88,11 +100,11 @@ def _read_instances(instances: Any, specs: Mapping[str, TensorSpec]) -> tuple[in
 def _tensor(name: str, value: Any, specs: Mapping[str, TensorSpec]) -> NDArray[Any]:
     if type(value) is LongList:
         return _join(name, [_rows(name, piece, specs) for piece in value.pieces()])
-    return decode_inputs({name: value}, specs)[name]
+    return decode_inputs({name: with_keys(value)}, specs)[name]
 
 
 def _rows(name: str, piece: list[Any], specs: Mapping[str, TensorSpec]) -> NDArray[Any]:
-    if type(piece[0]) is not LongList:
+    if type(piece[0]) not in (LongList, LongObject):
         return decode_inputs({name: piece}, specs)[name]
     row = _tensor(name, piece[0], specs)
     if row.ndim == MOST_AXES:
@@ -152,24 +164,38 @@ def _read_examples(request: dict[str, Any], claim: Claim, deadline: float) -> ND
     examples, context = request.get("examples"), request.get("context", {})
     if type(examples) not in (list, LongList) or not examples:
         raise InvalidArgumentError(f'"examples" must be a list of one or more objects, not {brief(examples)}.')
-    shared = _example(context, "The context")
+    shared_names: set[str] = set()
+
+    def note_shared(names: Iterable[str]) -> None:
+        shared_names.update(names)
+        claim.grow_to(len(shared_names) * _BYTES_A_NAME, "The context, with all its features,")
+
+    def refuse_shared(names: Iterable[str]) -> None:
+        if both := shared_names.intersection(names):
+            raise InvalidArgumentError(
+                f"The feature {brief(min(both))} is in both the context and example {len(serialized)}."
+            )
+
+    shared = _example(context, "The context", note_shared)
     serialized: list[bytes] = []
     for piece in pieces_of(examples):
         claim_context(shared, len(serialized) + len(piece), claim)
-        for index, features in enumerate(piece, len(serialized)):
+        for features in piece:
             require_time_left(deadline)  # a piece holds tens of thousands
-            serialized.append(shared + _example(features, f"Example {index}"))
-            if both := features.keys() & context.keys():
-                raise InvalidArgumentError(
-                    f"The feature {brief(min(both))} is in both the context and example {index}."
-                )
+            serialized.append(shared + _example(features, f"Example {len(serialized)}", refuse_shared))
     return np.array(serialized, object)
 
 
-def _example(features: Any, label: str) -> bytes:
-    if type(features) is not dict:
+def _example(features: Any, label: str, check_names: Callable[[Iterable[str]], None]) -> bytes:
+    """A long object is encoded a piece at a time, since joined messages parse as merged."""
+    if type(features) not in (dict, LongObject):
         raise InvalidArgumentError(f"{label} must be an object of features, not {brief(features)}.")
-    return encode_example({name: _feature(value, f"{label}: {brief(name)}") for name, value in features.items()})
+    encoded = []
+    for piece in pieces_of(features):
+        check_names(piece)
+        values = {name: _feature(value, f"{label}: {brief(name)}") for name, value in piece.items()}
+        encoded.append(encode_example(values))
+    return b"".join(encoded)
 
 
 def _feature(value: Any, label: str) -> list[Any]:

@@ -193,6 +193,33 @@ async def test_a_long_body_takes_a_few_times_its_size_in_memory(models):
     assert peak < 5 * len(body)
 
 
+@pytest.mark.parametrize(
+    ("template", "member", "status"),
+    [
+        (b'{%b"inputs": [[1, 2]]}', b'"%d":0,', 200),
+        (b'{"inputs": {%b"x": [[1, 2]]}}', b'"%d":0,', 200),
+        (b'{"inputs": [[1, 2]], "unused": [{%b"a": 0}]}', b'"%d":0,', 200),
+        (b'{%b"inputs": [[1, 2]]}', b'"%d":[' + b"[]," * 999 + b"[]],", 200),
+        (b'{"instances": [{%b"x": [1, 2]}]}', b'"%d":0,', 400),
+        (b'{"inputs": {"x": [{%b"b64": ""}]}}', b'"%d":0,', 400),
+    ],
+    ids=range(6),
+)
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_unused_keys_are_not_kept(models, monkeypatch, template, member, status):
+    monkeypatch.setattr(long_json, "_PIECE_BYTES", 4096)
+    body = template % b"".join(member % number for number in range(MB // 4 // len(member)))
+    async with direct_client(create_app({"m": models / "times_two"})) as client:
+        await client.post(PREDICT, content=ROW.ljust(MB))  # which starts the thread
+        tracemalloc.start()
+        try:
+            response = await client.post(PREDICT, content=body)
+            peak = tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+    assert (response.status_code, peak < 4 * len(body)) == (status, True), peak / len(body)
+
+
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
 async def test_pieces_give_the_answers_of_a_whole_body(models, deployments, monkeypatch):
     cube = np.arange(60).reshape(3, 4, 5).tolist()
@@ -206,6 +233,11 @@ async def test_pieces_give_the_answers_of_a_whole_body(models, deployments, monk
         ("odd:predict", {"signature_name": "string", "inputs": [{"b64": "YWJj" * 30}, "b"]}),
         ("m:predict", {"signature_name": "echo", "instances": rows}),
         ("m:regress", {"signature_name": "regress", "examples": examples}),
+        ("m:regress", {"signature_name": "regress", "examples": [{"a": 1}], "context": {"x": 3.0, "b": "b" * 80}}),
+        ("odd:predict", {"signature_name": "string", "inputs": {"x": {"b64": "YWJj" * 30}}}),
+        ("odd:predict", {"signature_name": "string", "instances": [{"x": {"b64": "YWJj" * 30}}]}),
+        ("m:regress", {"signature_name": "regress", "examples": examples, "context": {"unused": [1] * 40}}),
+        ("odd:predict", {"signature_name": "int32", "instances": [{"x": cube, "extra": cube}]}),
         ("m:predict", {"signature_name": "echo", "instances": [*rows, {"text": "a"}]}),
         ("odd:predict", {"signature_name": "int32", "instances": [*cube, cube[0][:3]]}),
         ("odd:predict", {"signature_name": "int32", "inputs": [*range(40), 0.5]}),
@@ -216,7 +248,7 @@ async def test_pieces_give_the_answers_of_a_whole_body(models, deployments, monk
             return [(await client.post(f"/v1/models/{path}", json=request)).json() for path, request in requests]
 
         expected = await answers()
-        assert ["error" in answer for answer in expected] == [False] * 7 + [True] * 3
+        assert ["error" in answer for answer in expected] == [False] * 10 + [True] * 5
         for size in 8, 30, 70:
             monkeypatch.setattr(long_json, "_PIECE_BYTES", size)
             assert await answers() == expected
@@ -230,7 +262,10 @@ async def test_a_long_body_is_not_read_past_its_deadline(models):
 
 
 def in_full(value):
-    value = long_json.whole(value)
+    if isinstance(value, long_json.LongObject):
+        value = {key: item for piece in value.pieces() for key, item in piece.items()}
+    elif isinstance(value, long_json.LongList):
+        value = [item for piece in value.pieces() for item in piece]
     if isinstance(value, dict):
         return {key: in_full(item) for key, item in value.items()}
     return [in_full(item) for item in value] if isinstance(value, list) else value
@@ -244,6 +279,7 @@ VALUES = st.recursive(
 )
 
 
+@pytest.mark.slow
 @hypothesis.settings(max_examples=300, derandomize=True, deadline=None, database=None)
 @hypothesis.given(
     VALUES, st.sampled_from([None, 0, 3]), st.integers(1, 30), st.integers(0), st.sampled_from(',"]} \\x')

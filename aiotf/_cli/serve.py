@@ -6,18 +6,18 @@ import functools
 import importlib
 import logging
 import os
-import socket
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from aiotf import Batching, Config
-from aiotf._cli import flag_types, opening
+from aiotf import Batching
+from aiotf._cli import flag_types, opening, tf_serving_flags
 from aiotf._util.cpus import usable_cpus
 from aiotf._util.extras import needs_extra
 from aiotf._util.terminal import one_line
-from aiotf.errors import InvalidArgumentError, UnavailableError
+from aiotf.errors import InvalidArgumentError
 
 SUMMARY = "Serve models with TensorFlow Serving's REST and gRPC APIs."
 
@@ -34,8 +34,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--max-batch-size", metavar="N", type=count, help="join requests into runs of up to N rows (default: off)")
     add("--batching-parameters-file", metavar="FILE", help="join requests as this file of TF Serving's says")
     add = parser.add_argument_group("the server").add_argument
-    add("--host", default="127.0.0.1", help="the address to listen on (default: 127.0.0.1)")
-    add("--port", type=port, default=8501, help="REST's; 0 takes a free one (default: 8501)")
+    add("--host", help="the address to listen on (default: 127.0.0.1)")
+    add("--port", type=port, help="REST's; 0 takes a free one (default: 8501)")
     add("--grpc-port", metavar="PORT", type=port, help="serve gRPC too; 0 takes a free one (default: off)")
     add("--workers", metavar="N", type=count, default=1, help="processes, each with all the models (default: 1)")
     add("--timeout", metavar="SECONDS", type=seconds, default=30.0, help="a request's deadline (default: 30)")
@@ -44,6 +44,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     levels = ["debug", "info", "warning", "error"]
     add("--log-level", type=str.lower, choices=levels, default="info", help="default: info")
     add("--access-log", action="store_true", help="log a line for each request")
+    tf_serving_flags.add_flags(parser)
 
 
 def run(flags: argparse.Namespace) -> int:
@@ -51,39 +52,86 @@ def run(flags: argparse.Namespace) -> int:
     with needs_extra("serve", "Serving"):
         importlib.import_module("uvicorn")
         from aiotf.serving import create_app
-        from aiotf.serving._process.server import Listening, serve
+        from aiotf.serving._process import ports
+        from aiotf.serving._process.server import ProcessSettings, serve
         from aiotf.serving._process.workers import Supervisor
-    if flags.grpc_port is not None:
-        with needs_extra("grpc", "Serving gRPC"):
-            importlib.import_module("grpc")
 
     set_up_logging = functools.partial(_set_up_logging, flags.log_level, flags.access_log)
     set_up_logging()
+    tf_serving_flags.translate(flags)
+    has_workers = flags.workers > 1
+    if has_workers:
+        ports.require_workers_can_share()
     options = _app_options(flags)
     app = create_app(**options)  # which loads nothing yet, and refuses bad settings before any worker starts
     with contextlib.ExitStack() as sockets:
-        # Linux spreads connections evenly over sockets that share a port. From one socket, a worker may take them all.
-        binds_http_again = flags.workers > 1 and sys.platform == "linux"
-        http = _listen(flags.host, flags.port, "--port")
-        http = sockets.enter_context(_placeholder_for(http) if binds_http_again else http)
-        grpc_port = None if flags.grpc_port is None else _claim_grpc_port(flags, sockets)
-        listening = Listening(http, binds_http_again, grpc_port, flags.workers > 1, flags.timeout, flags.access_log)
+        http = None
+        if flags.port is not None:
+            flag = "--port" if flags.tf_rest_api_port is None else "--rest_api_port"
+            http = sockets.enter_context(
+                ports.claim(flags.host, flags.port, flag, has_workers and ports.EACH_WORKER_BINDS)
+            )
+        grpc = _grpc_settings(flags, sockets)
+        settings = ProcessSettings(
+            http,
+            grpc,
+            is_worker=has_workers,
+            longest_timeout=max(flags.timeout, flags.grpc_timeout),
+            access_log=flags.access_log,
+            config_poll_interval=flags.config_poll_interval,
+            waits_for_models=flags.waits_for_models,
+        )
 
-        def announce(grpc_port: int | None) -> None:
-            url = f"http://{listening.address(http.getsockname()[1])}"
-            lines = [f"Serving {url}/v1/models/{quote(name)}" for name in app._catalog.models] or [f"Serving {url}"]
-            lines += [] if grpc_port is None else [f"Serving gRPC at {listening.address(grpc_port)}"]
-            print(*lines, sep="\n", file=sys.stderr, flush=True)
+        def announce(grpc_addresses: Iterable[str]) -> None:
+            places = []
+            if http is not None:
+                url = f"http://{ports.address_of(http)}"
+                places += [f"{url}/v1/models/{quote(name)}" for name in app._catalog.models] or [url]
+            places += [f"gRPC at {address}" for address in grpc_addresses]
+            print(*(f"Serving {place}" for place in places), sep="\n", file=sys.stderr, flush=True)
 
-        if flags.workers > 1:
-            supervisor = Supervisor(options, listening, set_up_logging)
-            return supervisor.run(flags.workers, lambda: announce(listening.grpc_port))
-        serve(app, listening, announce)
+        if has_workers:
+            supervisor = Supervisor(options, settings, set_up_logging)
+            return supervisor.run(flags.workers, lambda: announce(grpc.addresses if grpc else ()))
+        serve(app, settings, announce)
     return 0
 
 
+def _grpc_settings(flags: argparse.Namespace, sockets: contextlib.ExitStack) -> Any:
+    from aiotf.serving._catalog.config_files import read_tls
+    from aiotf.serving._grpc.settings import GrpcSettings
+    from aiotf.serving._process import ports
+
+    if flags.grpc_port is None and not flags.tf_grpc_socket_path:
+        return None
+    with needs_extra("grpc", "Serving gRPC"):
+        importlib.import_module("grpc")
+        importlib.import_module("grpc_health.v1.health")
+    addresses, has_workers = [], flags.workers > 1
+    if flags.grpc_port is not None:
+        if flags.grpc_port and flags.grpc_port == flags.port:
+            raise InvalidArgumentError(f"REST and gRPC cannot both have port {flags.port}.")
+        flag = "--grpc-port" if flags.tf_rest_api_port is None else "--port"
+        claimed = sockets.enter_context(ports.claim(flags.host, flags.grpc_port, flag, has_workers))
+        addresses.append(ports.address_of(claimed, None if has_workers else flags.grpc_port))
+        if not has_workers:
+            claimed.close()  # grpcio binds the port itself, and alone it shares with nobody.
+    if flags.tf_grpc_socket_path:
+        if has_workers:
+            raise InvalidArgumentError("Processes cannot share a --grpc_socket_path, so --workers must be 1.")
+        addresses.append(f"unix:{flags.tf_grpc_socket_path}")
+    return GrpcSettings(
+        tuple(addresses),
+        shares_port=has_workers,
+        tls=read_tls(flags.tf_ssl_config_file) if flags.tf_ssl_config_file else None,
+        channel_arguments=tf_serving_flags.channel_arguments(flags),
+        least_timeout=flags.grpc_timeout,
+        writes_tensor_content=bool(flags.tf_enable_serialization_as_tensor_content),
+    )
+
+
 def _app_options(flags: argparse.Namespace) -> dict[str, Any]:
-    from aiotf.serving._catalog.config_files import read_batching
+    from aiotf.serving._catalog.config_files import DEFAULT_BATCH_SIZE, read_batching
 
     options = opening.load_options(flags)
     if flags.model_config_file is None:
@@ -94,14 +142,15 @@ def _app_options(flags: argparse.Namespace) -> dict[str, Any]:
         raise InvalidArgumentError("--model-config-file names the models, so give neither MODEL nor --name.")
     if flags.batching_parameters_file is not None:  # read once, so that all workers agree
         options["batching"] = read_batching(flags.batching_parameters_file)
-    elif flags.max_batch_size:
-        options["batching"] = Batching(flags.max_batch_size)
-    if flags.workers > 1 and "TF_NUM_INTRAOP_THREADS" not in os.environ:
-        # Pools that each span all CPUs would spend them on waking and spinning.
-        options["config"] = Config(intra_op_threads=max(1, usable_cpus() // flags.workers))
+    elif flags.max_batch_size or flags.tf_enable_batching:
+        options["batching"] = Batching(flags.max_batch_size or DEFAULT_BATCH_SIZE)
+    # Workers whose pools each spanned all CPUs would spend them on waking and spinning.
+    divides_cpus = flags.workers > 1 and "TF_NUM_INTRAOP_THREADS" not in os.environ
+    threads = max(1, usable_cpus() // flags.workers) if divides_cpus else 0
+    options["config"] = tf_serving_flags.session_config(flags, threads)
     if flags.no_warmup:
         options["warmup"] = None
-    same_name = ("model_config_file", "timeout", "max_body_bytes", "max_buffered_bytes")
+    same_name = ("model_config_file", "timeout", "poll_interval", "max_body_bytes", "max_buffered_bytes")
     return options | {name: getattr(flags, name) for name in same_name}
 
 
@@ -112,36 +161,6 @@ def _name_of(path: str) -> str:
     if place.suffix == ".pb" and not os.path.isdir(place):
         return place.stem
     return (place.parent if place.name.isdecimal() else place).name
-
-
-def _listen(host: str, port: int, flag: str) -> socket.socket:
-    try:
-        # IPv4 first: "localhost" often resolves to ::1 before 127.0.0.1.
-        family, _, _, _, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
-        return socket.create_server(address, family=family)
-    except (OSError, UnicodeError) as error:
-        raise UnavailableError(f"Cannot listen on {host!r}, port {port}: {error}. Change --host or {flag}.") from None
-
-
-def _claim_grpc_port(flags: argparse.Namespace, sockets: contextlib.ExitStack) -> int:
-    """The port for grpcio to bind, once the models have loaded. One that is in use is refused now."""
-    with _listen(flags.host, flags.grpc_port, "--grpc-port") as probe:
-        if flags.workers == 1:
-            return int(flags.grpc_port)
-        return int(sockets.enter_context(_placeholder_for(probe)).getsockname()[1])
-
-
-def _placeholder_for(probe: socket.socket) -> socket.socket:
-    """A socket that keeps the probe's port for workers to share. It never listens, so it gets no connections.
-
-    The probe shares with nobody, or workers would quietly join another server on that port.
-    """
-    with probe:
-        placeholder, address = socket.socket(probe.family), probe.getsockname()
-    for option in socket.SO_REUSEADDR, socket.SO_REUSEPORT:
-        placeholder.setsockopt(socket.SOL_SOCKET, option, True)
-    placeholder.bind(address)
-    return placeholder
 
 
 class _OneLine(logging.Formatter):

@@ -60,14 +60,16 @@ def read_tensor(proto: Any, dtype: DType, label: str, reserve: Callable[[int], N
         raise InvalidArgumentError(f"{label} has the impossible shape {shape}.") from None
 
 
-def write_tensor(proto: Any, array: NDArray[Any], dtype: DType) -> None:
-    """Into the repeated field, as TF Serving does, since that is where its clients look."""
+def write_tensor(proto: Any, array: NDArray[Any], dtype: DType, as_content: bool = False) -> None:
+    """By default into the repeated field, where TF Serving's clients look. Strings always go there."""
     proto.dtype = dtype
     proto.tensor_shape.SetInParent()
     for size in array.shape:
         proto.tensor_shape.dim.add(size=size)
     field, _ = _FIELDS.get(dtype, _SMALL_INTEGERS)
-    if field in _FLOAT_FIELDS:
+    if as_content and dtype is not DType.string:
+        proto.tensor_content = array.tobytes()
+    elif field in _FLOAT_FIELDS:
         proto.MergeFromString(_RawFloats(**{field: array.tobytes()}).SerializeToString())
     else:
         values = array.ravel()

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Coroutine, Mapping
 from typing import TYPE_CHECKING, Any
 
 import anyio
@@ -137,9 +137,15 @@ class App:
             await self.aclose()
         await send({"type": "lifespan.shutdown.complete"})
 
-    async def _keep_polling(self) -> None:
+    async def _keep_polling(self, config_interval: float | None = None) -> None:
+        """`config_interval` gives the config file an interval of its own."""
+
+        async def repeat(interval: float, poll: Callable[[], Coroutine[Any, Any, None]]) -> None:
+            while True:
+                await anyio.sleep(interval)
+                group.start_soon(poll)  # so that one slow load holds up no other model
+
         self._next_poll = math.inf
         async with anyio.create_task_group() as group:
-            while True:
-                await anyio.sleep(self._poll_interval)
-                group.start_soon(self._catalog.poll)  # so that one slow load holds up no other model
+            group.start_soon(repeat, self._poll_interval, self._catalog.poll_folders)
+            group.start_soon(repeat, config_interval or self._poll_interval, self._catalog.poll_file)

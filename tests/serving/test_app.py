@@ -142,6 +142,7 @@ async def test_versions_come_and_go_without_a_dropped_request(models, tmp_path, 
         finished = True
 
 
+@pytest.mark.posix
 async def test_a_version_with_a_link_to_nothing_in_it_is_picked_up(models, tmp_path):
     shutil.copytree(models / "times_two", tmp_path / "1")
     async with create_app({"m": tmp_path}, poll_interval=0.01) as app, hypercorn_client(app) as client:

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import socket
 import subprocess
 import sys
 
@@ -34,19 +35,38 @@ async def hypercorn_client(app):
 
 
 @contextlib.contextmanager
-def aiotf_serve(*arguments):
-    """Yields the process of `aiotf serve` on a free port, and the URL that it prints."""
-    command = [*COMMAND, "serve", *map(str, arguments), "--port", "0"]
+def starting_server(*arguments):
+    """Yields the process of `aiotf serve` at once."""
+    command = [*COMMAND, "serve", *map(str, arguments)]
     with subprocess.Popen(command, env=child_environment(), stderr=subprocess.PIPE, text=True) as process:
         try:
-            line = ""
-            for line in process.stderr:  # a load and a warm-up may log first
-                if line.startswith("Serving "):
-                    break
-            assert re.fullmatch(r"Serving http://127\.0\.0\.1:\d+/v1/models/\S+\n", line), line
-            yield process, line.split()[1]
+            yield process
         finally:
             process.kill()
+
+
+def log_until(process, text):
+    """What the process logs, up to the first line that has `text`."""
+    log = ""
+    for line in process.stderr:
+        log += line
+        if text in line:
+            return log
+    raise AssertionError(f"The process ended without {text!r}:\n{log}")
+
+
+@contextlib.contextmanager
+def aiotf_serve(*arguments):
+    """Yields the process of `aiotf serve` on a free port, and the URL that it prints."""
+    with starting_server(*arguments, "--port", "0") as process:
+        url = log_until(process, "Serving http").split()[-1]  # a load and a warm-up may log first
+        assert re.fullmatch(r"http://127\.0\.0\.1:\d+/v1/models/\S+", url), url
+        yield process, url
+
+
+def free_ports(count):
+    with contextlib.ExitStack() as stack:
+        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
 
 
 def aiotf_command(*arguments, stdin=b"", exit_code=0):

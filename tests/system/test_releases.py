@@ -17,6 +17,7 @@ import pytest
 
 import aiotf
 from aiotf._cli.arguments import parse_arguments
+from aiotf._cli.tf_serving_flags import translate
 from tests.support import ROOT, run_python
 from tests.support.serving import aiotf_command, aiotf_serve, exported_models
 
@@ -149,7 +150,7 @@ def test_the_flags_of_show_and_predict(tmp_path_factory, tmp_path):
 
 def test_the_defaults_of_serve(monkeypatch):
     monkeypatch.setattr(sys, "argv", ["aiotf", "serve", "model"])
-    flags = parse_arguments()
+    translate(flags := parse_arguments())  # The default port depends on TF Serving's flags.
     assert (flags.host, flags.port, flags.timeout, flags.max_batch_size) == ("127.0.0.1", 8501, 30, None)
 
 

@@ -10,17 +10,28 @@ import anyio.to_thread
 
 from aiotf import Error, Model
 from aiotf._formats.json_tensors import brief
-from aiotf.errors import ClosedError, NotFoundError, OverloadedError
+from aiotf.errors import ClosedError, NotFoundError, OverloadedError, UnavailableError
 from aiotf.serving._catalog.config import ModelConfig
 from aiotf.serving._catalog.config_files import ConfigFile
+from aiotf.serving._catalog.folders import Snapshot
 from aiotf.serving._catalog.served import Served, ServedFolder, ServedModel
 from aiotf.serving._catalog.versions import Loader
 from aiotf.serving._metrics import Metrics
 
 logger = logging.getLogger("aiotf.serving")
 
+_WAIT_POLL_SECONDS = 1.0
+
+# Each model's name -> the files of the versions that serve.
+Serving = Mapping[str, list[Snapshot]]
+
 
 class Catalog:
+    is_draining = False  # set when the process has been told to end
+    waits_for_models = False  # whether `load` waits if no model at all is there
+    # Models whose new config is loading. They are not polled, since the new config would undo a switch of version.
+    _changing: Container[str] = ()
+
     def __init__(self, sources: Mapping[str, Model | ModelConfig], settings: Mapping[str, Any]) -> None:
         self.metrics = Metrics(self._highest_versions)
         self._settings = settings
@@ -40,23 +51,65 @@ class Catalog:
             raise NotFoundError(f"There is no model {brief(name)}. The models are {list(self.models)}.") from None
 
     async def load(self) -> None:
+        """Load every model. Where `_may_start_without` allows, one whose files are not there is left to the polls."""
+        absences: list[Error] = []
         for served in self.models.values():
-            await served.load()
-            if isinstance(served, ServedFolder) and (problem := _unmet(served, None)):
+            try:
+                await served.load()
+            except (NotFoundError, UnavailableError) as error:
+                if not isinstance(served, ServedFolder) or served.inherited or not self._may_start_without():
+                    raise
+                served.absence = error.with_traceback(None)
+                absences.append(error)
+        if absences and not self._serves_any() and not self.waits_for_models:
+            raise absences[0]
+        for served in self.models.values():
+            if served.absence:
+                logger.warning("%r will be served when it comes. %s", served.name, served.absence)
+            elif isinstance(served, ServedFolder) and (problem := _unmet(served, None)):
                 logger.warning("%s", problem)
+        while absences and not self._serves_any():
+            await anyio.sleep(_WAIT_POLL_SECONDS)
+            await self.poll()
         await self._loader.close_unheld()
 
     async def require_available(self) -> None:
+        """For a readiness probe. A model that has yet to come must not keep traffic from the others."""
         if self._loader.closed:
             raise ClosedError("The app is closed.")
+        if self.is_draining:
+            raise UnavailableError("The server is shutting down.")
         for served in self.models.values():
-            await served.require_available()
+            if not served.absence:
+                await served.require_available()
+
+    def serving(self) -> Serving:
+        """For any thread."""
+        return {
+            name: [version.snapshot for version in served.versions().values() if version.snapshot]
+            for name, served in self.models.items()
+        }
+
+    def inherit(self, serving: Serving) -> None:
+        """Make `load` load just the versions that another process reported with `serving`, or fail."""
+        for name, served in self.models.items():
+            if isinstance(served, ServedFolder):
+                served.inherited = serving.get(name, [])
 
     async def poll(self) -> None:
         """Polls may overlap. A later one passes over whatever an earlier one is still loading."""
         async with anyio.create_task_group() as group:
-            for follow in self._followers():
-                group.start_soon(self._follow, follow)
+            group.start_soon(self.poll_folders)
+            group.start_soon(self.poll_file)
+
+    async def poll_folders(self) -> None:
+        async with anyio.create_task_group() as group:
+            for name, served in self.models.items():
+                if name not in self._changing:
+                    group.start_soon(self._follow, served.follow)
+
+    async def poll_file(self) -> None:
+        """Only a `FileCatalog` has one."""
 
     async def aclose(self) -> None:
         for served in self.models.values():
@@ -64,8 +117,12 @@ class Catalog:
                 served.drop()
         await self._loader.aclose()
 
-    def _followers(self) -> list[Callable[[], Awaitable[None]]]:
-        return [served.follow for served in self.models.values()]
+    def _may_start_without(self) -> bool:
+        """Whether a model may be absent at the start. A path in a program is more likely misspelt than late."""
+        return self.waits_for_models
+
+    def _serves_any(self) -> bool:
+        return any(served.versions() for served in self.models.values())
 
     async def _follow(self, follow: Callable[[], Awaitable[None]]) -> None:
         try:
@@ -89,12 +146,12 @@ class FileCatalog(Catalog):
         self._last_look: object = None
         self._refused: object = None
         self._applying = threading.Lock()  # only ever tried, so that overlapping polls pass by
-        # Models whose new config is loading. They are not polled, since the new config would undo a switch of version.
-        self._changing: Container[str] = ()
 
-    def _followers(self) -> list[Callable[[], Awaitable[None]]]:
-        steady = [served for name, served in self.models.items() if name not in self._changing]
-        return [*(served.follow for served in steady), self._follow_file]
+    async def poll_file(self) -> None:
+        await self._follow(self._follow_file)
+
+    def _may_start_without(self) -> bool:
+        return True
 
     async def _follow_file(self) -> None:
         if self._loader.closed or not self._applying.acquire(blocking=False):
@@ -130,7 +187,13 @@ class FileCatalog(Catalog):
         before, self._changing = self.models, changed
         try:
             for name, served in changed.items():
-                await served.load()
+                try:
+                    await served.load()
+                except NotFoundError as error:
+                    if name not in before or not before[name].absence:
+                        raise
+                    served.absence = error.with_traceback(None)  # It was awaited before the change, and still is.
+                    continue
                 if problem := _unmet(served, self._config_of(name)):
                     raise NotFoundError(problem)
             if not self._loader.closed:

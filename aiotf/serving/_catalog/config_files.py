@@ -1,10 +1,11 @@
-"""Reads TF Serving's model config and batching parameters, which are protocol buffers in text form."""
+"""Reads TF Serving's model config, batching parameters and SSL config, which are protocol buffers in text form."""
 
 import logging
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from google.protobuf import text_format
 
@@ -17,7 +18,9 @@ from aiotf.serving._catalog.config import ModelConfig, absolute, require_name
 
 logger = logging.getLogger("aiotf.serving")
 
-_DEFAULT_BATCH_SIZE = 1000  # TF Serving's
+DEFAULT_BATCH_SIZE = 1000  # TF Serving's
+# In the text form: a string, a comment, a word, or any one character.
+_TOKEN = re.compile(r""""(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)*'|#.*|\w+|[\s\S]""")
 _BATCHING_WITHOUT_EFFECT = {
     "max_enqueued_batches": "Int64Value",
     "num_batch_threads": "Int64Value",
@@ -45,9 +48,8 @@ _FIELDS = {
     "Latest": {"num_versions": "uint32"},
     "All": {},
     "Specific": {"versions": "repeated int64"},
-    "LoggingConfig": {"log_collector_config": "LogCollectorConfig", "sampling_config": "SamplingConfig"},
-    "LogCollectorConfig": {"type": "string", "filename_prefix": "string"},
-    "SamplingConfig": {"sampling_rate": "double", "attributes": "int32"},
+    "LoggingConfig": {},  # whose fields `_without_logging_fields` takes out
+    "SSLConfig": {"server_key": "bytes", "server_cert": "bytes", "custom_ca": "bytes", "client_verify": "bool"},
     "BatchingParameters": {
         "max_batch_size": "Int64Value",
         "batch_timeout_micros": "Int64Value",
@@ -97,7 +99,7 @@ class ConfigFile:
                 logger.warning("%s: the logging_config of %r has no effect in aiotf.", self.path, entry.name)
 
     def _entries(self) -> Any:
-        message = _parse(self.text, self.path, "ModelServerConfig")
+        message = _parse(_without_logging_fields(self.text), self.path, "ModelServerConfig")
         if not message.HasField("model_config_list"):
             raise InvalidArgumentError(f"{self.path} has no model_config_list.")
         return message.model_config_list.config
@@ -105,7 +107,7 @@ class ConfigFile:
 
 def read_batching(path: str | os.PathLike[str]) -> Batching:
     message = _parse(_read_text(require_path("batching_parameters_file", path)), path, "BatchingParameters")
-    size = message.max_batch_size.value if message.HasField("max_batch_size") else _DEFAULT_BATCH_SIZE
+    size = message.max_batch_size.value if message.HasField("max_batch_size") else DEFAULT_BATCH_SIZE
     if message.enable_large_batch_splitting.value and message.HasField("max_execution_batch_size"):
         size = message.max_execution_batch_size.value
     try:
@@ -116,6 +118,44 @@ def read_batching(path: str | os.PathLike[str]) -> Batching:
     if ignored := [field.name for field, _ in message.ListFields() if field.name in _BATCHING_WITHOUT_EFFECT]:
         logger.warning("%s: these have no effect in aiotf: %s.", path, ", ".join(ignored))
     return batching
+
+
+class Tls(NamedTuple):
+    """The fields of TF Serving's SSLConfig. The first three are PEM text."""
+
+    server_key: bytes
+    server_cert: bytes
+    custom_ca: bytes
+    client_verify: bool
+
+
+def read_tls(path: str) -> Tls:
+    try:
+        message = text_format.Parse(_read_text(require_path("--ssl_config_file", path)), _message_class("SSLConfig")())
+    except text_format.ParseError as error:  # Its message would quote the line, which may hold the private key.
+        raise InvalidArgumentError(f"{path} is not an SSLConfig in text form: see line {error.GetLine()}.") from None
+    if not (message.server_key and message.server_cert) or (message.client_verify and not message.custom_ca):
+        raise InvalidArgumentError(f"{path} needs a server_key and a server_cert, and for client_verify a custom_ca.")
+    return Tls(message.server_key, message.server_cert, message.custom_ca, message.client_verify)
+
+
+def _without_logging_fields(text: str) -> str:
+    """Empty every `logging_config`, but for its line breaks, so that errors keep their line numbers.
+
+    Its fields have no effect here, and `custom_logging_config` holds a message of a type that only its owner knows.
+    """
+    depth, is_next = 0, False
+
+    def keep(match: re.Match[str]) -> str:
+        nonlocal depth, is_next
+        token, was_inside = match[0], depth > 0
+        if was_inside or is_next:
+            depth += (token in "{<") - (token in "}>")
+        if not token.isspace() and token[0] not in ":#":
+            is_next = token == "logging_config" and not was_inside
+        return "" if was_inside and depth > 0 and token != "\n" else token
+
+    return _TOKEN.sub(keep, text)
 
 
 def _read_text(path: Path) -> str:

@@ -17,7 +17,10 @@ class Snapshot(NamedTuple):
 
     number: int
     path: Path
-    files: frozenset[tuple[str, int, int, int]]  # each one's name, mode, size and time of change
+    files: frozenset[tuple[str, int, int, object]]  # each one's name, mode, size and times of change
+
+    def has_warmup_requests(self) -> bool:
+        return any(name.endswith("tf_serving_warmup_requests") for name, *_ in self.files)
 
     def special_file(self) -> str | None:
         """A pipe or a device, which a load could wait on for ever."""
@@ -50,7 +53,8 @@ def take_snapshot(number: int, path: Path) -> Snapshot:
             status = file.stat()
         except OSError:
             continue  # absent, or a link to nothing: if the model needs it, the load will say so
-        files.add((str(file), status.st_mode, status.st_size, status.st_ctime_ns))
+        # On Windows, `st_ctime_ns` is the time of creation and does not show a write.
+        files.add((str(file), status.st_mode, status.st_size, (status.st_ctime_ns, status.st_mtime_ns)))
         if stat.S_ISDIR(status.st_mode) and (status.st_dev, status.st_ino) not in entered:
             entered.add((status.st_dev, status.st_ino))
             unvisited += [file / name for name in _names_in(file)]

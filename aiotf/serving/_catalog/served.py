@@ -1,5 +1,6 @@
 """One served name: which versions answer to it, and following them in their folder."""
 
+import copy
 import logging
 import threading
 from collections.abc import Container, Mapping
@@ -12,7 +13,7 @@ import anyio.to_thread
 from aiotf import Error, Model
 from aiotf._formats.json_tensors import brief
 from aiotf._model.lookup import require_open
-from aiotf.errors import ClosedError, NotFoundError, OverloadedError, UnavailableError
+from aiotf.errors import ClosedError, FailedPreconditionError, NotFoundError, OverloadedError, UnavailableError
 from aiotf.serving._catalog.config import ModelConfig, opener
 from aiotf.serving._catalog.folders import Snapshot, list_versions, take_snapshot
 from aiotf.serving._catalog.versions import Loader, ServedVersion
@@ -20,17 +21,23 @@ from aiotf.serving._catalog.versions import Loader, ServedVersion
 logger = logging.getLogger("aiotf.serving")
 
 _LOAD_POLL_SECONDS = 0.01
+# These are no fault of a version's, so it does not count as broken and the next poll tries it again.
+_PASSING_ERRORS = (ClosedError, OverloadedError)
 
 
 class Served:
     """What a request sees of a model."""
 
-    def __init__(self, name: str, labels: Mapping[str, int], settings: Mapping[str, Any]) -> None:
+    # Why the app started without this model. While it is set, polls look for the model and requests do not.
+    absence: Error | None = None
+
+    def __init__(self, name: str, labels: Mapping[str, int], settings: Mapping[str, Any], loader: Loader) -> None:
         self.name = name
         self.timeout: float = settings["timeout"]
         self._labels = labels
         self._max_pending: float = settings["max_pending"]
-        self._pending = 0
+        self._loader = loader
+        self._pending = loader.pending
 
     def versions(self) -> Mapping[int, ServedVersion]:
         """The versions that serve, highest first. There are none until `load` has succeeded."""
@@ -67,14 +74,16 @@ class Served:
     def admit(self, number: int | None, label: str | None) -> ServedVersion:
         """Keeps the version open for one request, until `release`."""
         version = self.choose(number, label)
-        if self._pending >= self._max_pending:
-            raise OverloadedError(f"The model {self.name!r} has {self._pending} requests pending. Try again.")
-        self._pending += 1
+        if self._pending[self.name] >= self._max_pending:
+            raise OverloadedError(
+                f"The model {self.name!r} has {self._pending[self.name]} requests pending. Try again."
+            )
+        self._pending[self.name] += 1
         version.holders += 1
         return version
 
     def release(self, version: ServedVersion) -> None:
-        self._pending -= 1
+        self._pending[self.name] -= 1
         version.holders -= 1
 
 
@@ -82,9 +91,8 @@ class ServedModel(Served):
     """A `Model` that was given loaded. It stays the caller's to reload and close."""
 
     def __init__(self, name: str, model: Model, settings: Mapping[str, Any], loader: Loader) -> None:
-        super().__init__(name, {}, settings)
+        super().__init__(name, {}, settings, loader)
         self._model = model
-        self._loader = loader
         loader.metrics.watch(name, model)
 
     def versions(self) -> Mapping[int, ServedVersion]:
@@ -104,10 +112,10 @@ class ServedFolder(Served):
         self, name: str, config: ModelConfig, settings: Mapping[str, Any], loader: Loader, earlier: Served | None = None
     ) -> None:
         settings = {**settings, **config.settings}
-        super().__init__(name, config.labels, settings)
+        super().__init__(name, config.labels, settings, loader)
         self.config = config
         self._load_options = {key: value for key, value in settings.items() if key not in ("timeout", "max_pending")}
-        self._loader = loader
+        self.inherited: list[Snapshot] = []  # the versions to start with, in a worker that replaces another
         self._earlier = earlier
         self._versions: dict[int, ServedVersion] = {}  # replaced, never changed, since other threads read it
         self._broken: dict[Path, Snapshot] = {}
@@ -124,9 +132,11 @@ class ServedFolder(Served):
         while not self._is_loaded:
             if self._dropped:
                 raise ClosedError("It is served no longer.")
+            if self.absence:
+                raise copy.copy(self.absence)
             if self._updating.acquire(blocking=False):
                 try:
-                    await self._load_first_versions()
+                    await (self._load_inherited() if self.inherited else self._load_first_versions())
                 finally:
                     self._updating.release()
             else:
@@ -134,32 +144,16 @@ class ServedFolder(Served):
 
     async def follow(self) -> None:
         """A version loads once two looks in a row find its files the same, since a copy may be under way."""
-        if not self._is_loaded or not self._updating.acquire(blocking=False):
+        if not (self._is_loaded or self.absence) or self._dropped or not self._updating.acquire(blocking=False):
             return
         try:
-            before, wanted = self._last_look, await anyio.to_thread.run_sync(self.look)
-            self._last_look = wanted
-            for snapshot in wanted:
-                if snapshot in before and not self._is_tried(snapshot):
-                    try:
-                        await self._add(snapshot)
-                    except (ClosedError, OverloadedError):
-                        return  # These are no fault of the version's, so the next poll tries it again.
-                    except Error as error:
-                        self._broken[snapshot.path] = snapshot
-                        self._report(snapshot, error)
-                    else:
-                        logger.info("%r now serves version %d.", self.name, snapshot.number)
-            # Old versions go only when all that replace them serve. An emptied folder changes nothing.
-            numbers = {snapshot.number for snapshot in wanted}
-            if numbers and numbers == {snapshot.number for snapshot in before} and numbers <= self._versions.keys():
-                for number in self._versions.keys() - numbers:
-                    logger.info("%r no longer serves version %d.", self.name, number)
-                    if labels := sorted(label for label, target in self._labels.items() if target == number):
-                        logger.warning(
-                            "The labels %s of %r now get 404: version %d is gone.", labels, self.name, number
-                        )
-                self._serve({number: self._versions[number] for number in numbers})
+            before, self._last_look = self._last_look, await anyio.to_thread.run_sync(self.look)
+            if self._is_loaded:
+                await self._switch(before, self._last_look)
+            elif before and before == self._last_look:
+                await self._load_absent()
+        except _PASSING_ERRORS:
+            pass
         finally:
             self._updating.release()
 
@@ -180,6 +174,41 @@ class ServedFolder(Served):
                     wanted.append(snapshot)
         return wanted
 
+    async def _switch(self, before: list[Snapshot], wanted: list[Snapshot]) -> None:
+        for snapshot in wanted:
+            if snapshot in before and not self._is_tried(snapshot):
+                if error := await self._try_to_add(snapshot):
+                    self._report(snapshot, error)
+                else:
+                    logger.info("%r now serves version %d.", self.name, snapshot.number)
+        # Old versions go only when all that replace them serve. An emptied folder changes nothing.
+        numbers = {snapshot.number for snapshot in wanted}
+        if numbers and numbers == {snapshot.number for snapshot in before} and numbers <= self._versions.keys():
+            for number in self._versions.keys() - numbers:
+                logger.info("%r no longer serves version %d.", self.name, number)
+                if labels := sorted(label for label, target in self._labels.items() if target == number):
+                    logger.warning("The labels %s of %r now get 404: version %d is gone.", labels, self.name, number)
+            self._serve({number: self._versions[number] for number in numbers})
+
+    async def _load_absent(self) -> None:
+        try:
+            await self._load_first_versions()
+        except Error as error:
+            self.absence = error.with_traceback(None)
+            self._loader.metrics.count_failed_reload(self.name)
+            logger.warning("%r is still not served. %s", self.name, error)
+        else:
+            self.absence = None
+            logger.info("%r now serves version %s.", self.name, " and ".join(map(str, self._versions)))
+
+    async def _load_inherited(self) -> None:
+        for snapshot in self.inherited:
+            if await anyio.to_thread.run_sync(take_snapshot, snapshot.number, snapshot.path) != snapshot:
+                raise FailedPreconditionError(f"{snapshot.path} has changed since the other workers loaded it.")
+            if (error := await self._try_to_add(snapshot)) and not await self._add_cold(snapshot, error):
+                raise error
+        self._is_loaded, self.inherited = True, []
+
     async def _load_first_versions(self) -> None:
         failures: dict[Path, tuple[Snapshot, Error]] = {}
         self._broken = {}
@@ -195,13 +224,11 @@ class ServedFolder(Served):
             if not untried:
                 break
             for snapshot in untried:
-                try:
-                    await self._add(snapshot)
-                except (ClosedError, OverloadedError):
-                    raise
-                except Error as error:
-                    self._broken[snapshot.path] = snapshot
+                if error := await self._try_to_add(snapshot):
                     failures[snapshot.path] = snapshot, error
+        for snapshot, error in list(failures.values()):
+            if not self._versions and not (earlier and earlier.versions()) and await self._add_cold(snapshot, error):
+                del failures[snapshot.path]
         if not self._versions:
             raise next(iter(failures.values()))[1] if failures else await self._why_nothing_is_found()
         numbers = [snapshot.number for snapshot in wanted] or list(self._versions)[: self.config.latest]
@@ -225,8 +252,30 @@ class ServedFolder(Served):
         serving = self._versions.get(snapshot.number)
         return snapshot == self._broken.get(snapshot.path) or (serving is not None and serving.snapshot == snapshot)
 
-    async def _add(self, snapshot: Snapshot) -> None:
-        version = await self._loader.load(self.name, snapshot, self._load_options)
+    async def _try_to_add(self, snapshot: Snapshot, **options: Any) -> Error | None:
+        """Load and serve a version, or mark it as broken and return why. `options` replace those for loading."""
+        try:
+            await self._add(snapshot, {**self._load_options, **options})
+        except _PASSING_ERRORS:
+            raise
+        except Error as error:
+            self._broken[snapshot.path] = snapshot
+            return error
+        self._broken.pop(snapshot.path, None)
+        return None
+
+    async def _add_cold(self, snapshot: Snapshot, error: Error) -> bool:
+        """Try a broken version again without its recorded warm-up requests, which may be all that is wrong with it."""
+        warmup = self._load_options.get("warmup")
+        if not isinstance(warmup, str) or not snapshot.has_warmup_requests():
+            return False
+        if await self._try_to_add(snapshot, warmup=None):
+            return False
+        logger.warning("%r serves version %d cold, since no other can serve. %s", self.name, snapshot.number, error)
+        return True
+
+    async def _add(self, snapshot: Snapshot, load_options: Mapping[str, Any]) -> None:
+        version = await self._loader.load(self.name, snapshot, load_options)
         try:
             version.require_fit_to_serve(next(iter((self._earlier or self).versions().values()), None))
             if self._dropped:

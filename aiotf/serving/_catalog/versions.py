@@ -1,6 +1,7 @@
 """The versions that an app has loaded. Each stays open for as long as anything holds it."""
 
 import inspect
+from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -43,6 +44,8 @@ class Loader:
     def __init__(self, metrics: Metrics) -> None:
         self.metrics = metrics
         self.closed = False
+        # Requests by model name. It is kept here since a change of config replaces a model's `Served`.
+        self.pending: Counter[str] = Counter()
         self._open: list[ServedVersion] = []
 
     async def close_unheld(self) -> None:

@@ -11,6 +11,7 @@ from aiotf._formats.json_tensors import brief, require_input
 from aiotf._formats.tensor_protos import read_tensor, write_tensor
 from aiotf._model.lookup import find_signature
 from aiotf.errors import InvalidArgumentError
+from aiotf.serving._grpc.settings import GrpcSettings
 from aiotf.serving._requests.limits import Claim
 from aiotf.serving._requests.methods import (
     ParsedRequest,
@@ -22,12 +23,15 @@ from aiotf.serving._requests.methods import (
 )
 
 
-def read_request(model: Model, method: str, request: Any, response: Any, size: int, claim: Claim) -> ParsedRequest:
+def read_request(
+    model: Model, method: str, request: Any, response: Any, size: int, claim: Claim, settings: GrpcSettings
+) -> ParsedRequest:
     """`size` is the request's in bytes, and `response` is the message that the outputs will be written to."""
     name, signature = find_signature(model, request.model_spec.signature_name)
     response.model_spec.signature_name = name
     if method == "predict":
-        respond = functools.partial(_outputs, _wanted_outputs(request.output_filter, signature.outputs), response)
+        wanted = _wanted_outputs(request.output_filter, signature.outputs)
+        respond = functools.partial(_outputs, wanted, settings.writes_tensor_content, response)
         return ParsedRequest(name, _inputs(request.inputs, signature.inputs, size, claim), respond)
     require_takes_examples(method, name, signature)
     with_context = request.input.example_list_with_context
@@ -62,9 +66,9 @@ def _inputs(tensors: Mapping[str, Any], specs: Mapping[str, TensorSpec], size: i
     }
 
 
-def _outputs(wanted: Mapping[str, TensorSpec], response: Any, outputs: Tensors) -> Any:
+def _outputs(wanted: Mapping[str, TensorSpec], as_content: bool, response: Any, outputs: Tensors) -> Any:
     for name, spec in wanted.items():
-        write_tensor(response.outputs[name], outputs[name], spec.dtype)
+        write_tensor(response.outputs[name], outputs[name], spec.dtype, as_content)
     return response.SerializeToString()
 
 

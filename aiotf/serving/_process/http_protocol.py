@@ -1,23 +1,109 @@
-"""uvicorn's HTTP protocol, but that a response leaves in one packet.
-
-uvicorn writes a response's head and its body apart. Each write is a system call that wakes the client and hands over
-the GIL, and is the dearest step of a small request.
-"""
+"""uvicorn's HTTP protocol, with bounds on a request's head, a gentler end, and a response that leaves in one packet."""
 
 import asyncio
 from typing import Any
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+# Of a request line and its headers, or of a chunked body's trailers. The parser keeps all of those in memory.
+_LARGEST_HEAD_BYTES = 64 * 1024
+# For a new connection to send its first head, for a later head from its first byte, and for a refused body to end.
+_HEAD_SECONDS = 10.0
+# At shutdown an idle connection stays this long, since its client may have sent a request that is still on its way.
+_LAST_REQUEST_SECONDS = 0.5
 
-class JoinedWritesProtocol(HttpToolsProtocol):
+_TOO_LARGE = b'{"error":"The headers are over the limit of %d bytes."}' % _LARGEST_HEAD_BYTES
+_TOO_LARGE_RESPONSE = (
+    b"HTTP/1.1 431 Request Header Fields Too Large\r\ncontent-type: application/json\r\nconnection: close\r\n"
+    b"content-length: %d\r\n\r\n%b" % (len(_TOO_LARGE), _TOO_LARGE)
+)
+
+
+class HttpProtocol(HttpToolsProtocol):
+    _head_bytes = 0  # received since the parser last gave a whole head or a piece of a body
+    _head_timer: asyncio.TimerHandle | None = None
+    _is_refused = _is_ending = False
+
     def connection_made(self, transport: Any) -> None:
         joining: Any = _JoiningTransport(transport)
         super().connection_made(joining)
+        self._start_head_timer()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._stop_head_timer()
+        super().connection_lost(exc)
+
+    def data_received(self, data: Any) -> None:
+        """The parser is fed no more at a time than the head has room for, so it never holds more than the limit."""
+        while data and not self._is_refused and not self.transport.is_closing():
+            room = _LARGEST_HEAD_BYTES - self._head_bytes
+            if not room:
+                self._refuse_head()
+                break
+            piece: Any
+            piece, data = (data, b"") if len(data) <= room else (memoryview(data)[:room], memoryview(data)[room:])
+            self._head_bytes += len(piece)
+            super().data_received(piece)
+        # Any byte stops uvicorn's keep-alive timer, and only a response starts it again.
+        if self._is_idle():
+            self._start_head_timer()
+
+    def on_headers_complete(self) -> None:
+        self._head_bytes = 0
+        self._stop_head_timer()
+        super().on_headers_complete()
+        if self._is_ending:
+            self.cycle.keep_alive = False
+
+    def on_body(self, body: bytes) -> None:
+        self._head_bytes = 0
+        super().on_body(body)
+
+    def send_400_response(self, msg: str) -> None:
+        self._log_refusal(400)
+        super().send_400_response(msg)
+
+    def shutdown(self) -> None:
+        self._is_ending = True
+        if self._is_idle():
+            self.loop.call_later(_LAST_REQUEST_SECONDS, super().shutdown)
+        else:
+            super().shutdown()
+
+    def _is_idle(self) -> bool:
+        """Whether the app has no request of this connection."""
+        return self.cycle is None or self.cycle.response_complete
+
+    def _start_head_timer(self) -> None:
+        if self._head_timer is None:
+            self._head_timer = self.loop.call_later(_HEAD_SECONDS, self.transport.close)
+
+    def _stop_head_timer(self) -> None:
+        if self._head_timer is not None:
+            self._head_timer.cancel()
+            self._head_timer = None
+
+    def _refuse_head(self) -> None:
+        """What follows is read and dropped until the head's timer ends it. A close now would reset the answer away."""
+        self._is_refused = True
+        if self._is_idle():
+            self._log_refusal(431)
+            self.transport.write(_TOO_LARGE_RESPONSE)
+            self.transport.write_eof()
+        else:
+            self.transport.close()
+
+    def _log_refusal(self, status: int) -> None:
+        if self.access_log:
+            self.access_logger.info('%s:%d - "-" %d', *(self.client or ("", 0)), status)
 
 
 class _JoiningTransport:
-    """Holds back what is written until the loop's next turn."""
+    """Holds back what is written until the loop's next turn.
+
+    uvicorn writes a response's head and its body apart. Each write is a system call that wakes the client and hands
+    over the GIL, and is the dearest step of a small request.
+    """
 
     def __init__(self, transport: asyncio.Transport) -> None:
         self._transport = transport
@@ -32,6 +118,10 @@ class _JoiningTransport:
         if not self._unsent:
             self._call_soon(self._flush)
         self._unsent.append(data)
+
+    def write_eof(self) -> None:
+        self._flush()
+        self._transport.write_eof()
 
     def close(self) -> None:
         self._flush()

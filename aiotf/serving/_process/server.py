@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import gc
+import logging
 import os
 import signal
 import socket
@@ -16,7 +17,9 @@ import uvicorn
 
 from aiotf._util.memory import keep_memory_for_reuse
 from aiotf.serving._app import App
-from aiotf.serving._process.http_protocol import JoinedWritesProtocol
+from aiotf.serving._grpc.settings import GrpcSettings
+from aiotf.serving._process import ports
+from aiotf.serving._process.http_protocol import HttpProtocol
 
 if sys.platform == "win32":
     from asyncio import run as run_loop
@@ -31,64 +34,65 @@ _DRAIN_MARGIN_SECONDS = 5
 _KEEP_ALIVE_SECONDS = 75
 # More than the requests in progress hold, which would otherwise be searched for cycles again and again.
 _OBJECTS_BETWEEN_COLLECTIONS = 20_000
+# Ctrl-Break is the one signal that a Windows program can send to another, and so stands for SIGTERM there.
+ENDING_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGBREAK") if hasattr(signal, name)]
 
 
 @dataclass(frozen=True)
-class Listening:
-    """Where and how a process listens. grpcio takes no socket, so workers each bind its port with SO_REUSEPORT."""
+class ProcessSettings:
+    """What a serving process needs beyond its app."""
 
-    http: socket.socket
-    binds_http_again: bool  # since `http` only keeps the port
-    grpc_port: int | None
-    shares_grpc_port: bool
-    timeout: float
+    http: socket.socket | None  # from `ports.claim`
+    grpc: GrpcSettings | None
+    is_worker: bool
+    longest_timeout: float
     access_log: bool
+    config_poll_interval: float
+    # Whether a start that finds no model at all waits for one, as TF Serving's does, and does not fail.
+    waits_for_models: bool
 
-    def address(self, port: int) -> str:
-        host = self.http.getsockname()[0]
-        return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
-
-def serve(app: App, listening: Listening, on_ready: Callable[[int | None], None]) -> None:
-    """`on_ready` gets gRPC's port, once the models have loaded."""
+def serve(app: App, settings: ProcessSettings, on_ready: Callable[[list[str]], None]) -> None:
+    """`on_ready` gets gRPC's addresses once the models have loaded and the ports are open."""
     keep_memory_for_reuse()
-    run_loop(_serve(app, listening, on_ready))
+    run_loop(_serve(app, settings, on_ready))
 
 
-async def _serve(app: App, listening: Listening, on_ready: Callable[[int | None], None]) -> None:
-    server = _Server(app, listening)
+async def _serve(app: App, settings: ProcessSettings, on_ready: Callable[[list[str]], None]) -> None:
+    server = _Server(app, settings)
+    app._catalog.waits_for_models = settings.waits_for_models
     async with app:
-        grpc_port = None
-        if listening.grpc_port is not None:
-            from aiotf.serving._grpc.server import start_server  # which needs an extra
-
-            address = listening.address(listening.grpc_port)
-            server.grpc, grpc_port = await start_server(app._catalog, app._limits, address, listening.shares_grpc_port)
-        http = listening.http
-        if listening.binds_http_again:
-            http = socket.create_server(http.getsockname(), family=http.family, reuse_port=True)
-        for number in signal.SIGINT, signal.SIGTERM:
+        for number in ENDING_SIGNALS:
             signal.signal(number, server.handle_exit)
         gc.freeze()  # a full collection would stall every request to look at what never dies
         gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
-        on_ready(grpc_port)
-        await server.serve([http])
+        sockets = [] if settings.http is None else [ports.listen(settings.http, settings.is_worker)]
+        if settings.grpc is not None:
+            from aiotf.serving._grpc.server import GrpcServer  # which needs an extra
+
+            server.grpc = GrpcServer(app._catalog, app._limits, settings.grpc)
+        on_ready(await server.grpc.start() if server.grpc else [])
+        await server.serve(sockets)
+    if server.grpc:
+        logging.shutdown()
+        os._exit(0)  # `GrpcServer.drain` says why grpcio must not see the end.
 
 
 class _Server(uvicorn.Server):
     grpc: Any = None
 
-    def __init__(self, app: App, listening: Listening) -> None:
-        self._drain_seconds = int(listening.timeout) + _DRAIN_MARGIN_SECONDS
+    def __init__(self, app: App, settings: ProcessSettings) -> None:
+        self._config_poll_interval = settings.config_poll_interval
+        self._drain_seconds = int(settings.longest_timeout) + _DRAIN_MARGIN_SECONDS
         self._app = app
         super().__init__(
             uvicorn.Config(
                 app,
                 lifespan="off",  # its end would close the models while gRPC still drains
-                http=JoinedWritesProtocol,
+                http=HttpProtocol,
                 ws="none",
                 log_config=None,
-                access_log=listening.access_log,
+                access_log=settings.access_log,
                 proxy_headers=False,
                 server_header=False,
                 timeout_keep_alive=_KEEP_ALIVE_SECONDS,
@@ -103,10 +107,10 @@ class _Server(uvicorn.Server):
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         if self.should_exit and sig == signal.SIGINT:  # a second Ctrl-C must not wait for the runs
             os._exit(FORCED_EXIT_STATUS)
-        self.should_exit = True
+        self.should_exit = self._app._catalog.is_draining = True
 
     async def main_loop(self) -> None:
-        polling = asyncio.create_task(self._app._keep_polling())
+        polling = asyncio.create_task(self._app._keep_polling(self._config_poll_interval))
         try:
             await super().main_loop()
         finally:
@@ -114,5 +118,5 @@ class _Server(uvicorn.Server):
             await asyncio.wait([polling])
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        others = [] if self.grpc is None else [self.grpc.stop(self._drain_seconds)]
+        others = [] if self.grpc is None else [self.grpc.drain(self._drain_seconds)]
         await asyncio.gather(super().shutdown(sockets), *others)

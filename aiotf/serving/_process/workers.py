@@ -19,9 +19,9 @@ from aiotf import Error
 from aiotf._platform import monotonic
 from aiotf.errors import UnavailableError
 from aiotf.serving._app import App, create_app
-from aiotf.serving._catalog.catalog import FileCatalog
+from aiotf.serving._catalog.catalog import FileCatalog, Serving
 from aiotf.serving._metrics import Samples, add_up, without_gauges
-from aiotf.serving._process.server import FORCED_EXIT_STATUS, Listening, serve
+from aiotf.serving._process.server import ENDING_SIGNALS, FORCED_EXIT_STATUS, ProcessSettings, serve
 
 logger = logging.getLogger("aiotf.serving")
 
@@ -53,21 +53,24 @@ class _Worker:
 
 
 class Supervisor:
-    def __init__(self, options: Mapping[str, Any], listening: Listening, set_up_logging: Callable[[], None]) -> None:
+    def __init__(
+        self, options: Mapping[str, Any], settings: ProcessSettings, set_up_logging: Callable[[], None]
+    ) -> None:
         """`options` are the keywords of `create_app`."""
         self._options = dict(options)
-        self._listening = listening
+        self._settings = settings
         self._set_up_logging = set_up_logging
         self._workers: list[_Worker] = []
         self._replacements: list[tuple[float, int]] = []  # when each is due, and its `failed_starts`
         self._ended: Samples = {}  # of workers that have died, so that no counter falls
+        self._serving: Serving = {}
         self._signals: list[int] = []
         self._is_serving = self._is_draining = False
         self._next_reports = 0.0
 
     def run(self, count: int, on_ready: Callable[[], None]) -> int:
         """Until a signal has ended all workers. Returns the exit status."""
-        for number in signal.SIGINT, signal.SIGTERM:
+        for number in ENDING_SIGNALS:
             signal.signal(number, lambda number, frame: self._signals.append(number))
         try:
             for _ in range(count):
@@ -88,12 +91,16 @@ class Supervisor:
                 worker.process.join()
 
     def _start(self, failed_starts: int) -> None:
-        self._workers.append(_Worker((self._options, self._listening, self._set_up_logging), failed_starts))
+        if failed_starts and not any(worker.is_ready for worker in self._workers):
+            self._serving = {}  # It may be those versions that cannot be loaded, and no worker is left to agree with.
+        arguments = self._options, self._serving, self._settings, self._set_up_logging
+        self._workers.append(_Worker(arguments, failed_starts))
 
     def _drain(self) -> None:
         self._is_draining = True
         self._replacements = []
-        self._listening.http.close()
+        if self._settings.http is not None:
+            self._settings.http.close()
         for worker in self._workers:
             worker.process.terminate()
 
@@ -103,6 +110,7 @@ class Supervisor:
             self._hear(by_pipe[pipe])  # type: ignore[index]
         for replacement in [each for each in self._replacements if each[0] <= monotonic()]:
             self._replacements.remove(replacement)
+            self._take_reports()
             self._start(replacement[1])
         if monotonic() >= self._next_reports:
             self._take_reports()
@@ -149,15 +157,16 @@ class Supervisor:
         for worker in ready:
             with contextlib.suppress(EOFError, OSError):
                 if worker.reports.poll(0 if worker in late else max(0, deadline - monotonic())):
-                    worker.samples, applied = worker.reports.recv()
+                    worker.samples, self._serving, applied = worker.reports.recv()
                     worker.owes_report = False
-                    # A replacement starts from what the others serve, since the file may be bad just then.
+                    # A replacement takes the others' config and versions. The files may hold what those refused.
                     self._options["model_config_file"] = applied
 
 
 def _work(
     options: Mapping[str, Any],
-    listening: Listening,
+    serving: Serving,
+    settings: ProcessSettings,
     set_up_logging: Callable[[], None],
     messages: Connection,
     reports: Connection,
@@ -175,9 +184,10 @@ def _work(
 
     try:
         app = create_app(**options)
+        app._catalog.inherit(serving)
         app._catalog.metrics.gather = gather
         threading.Thread(target=_report, args=(app, reports), daemon=True).start()
-        serve(app, listening, lambda grpc_port: messages.send(_Signal.READY))
+        serve(app, settings, lambda addresses: messages.send(_Signal.READY))
     except Error as error:
         messages.send(str(error))
 
@@ -187,6 +197,7 @@ def _report(app: App, reports: Connection) -> None:
     try:
         while True:
             reports.recv()
-            reports.send((catalog.metrics.samples(), catalog.applied if isinstance(catalog, FileCatalog) else None))
+            applied = catalog.applied if isinstance(catalog, FileCatalog) else None
+            reports.send((catalog.metrics.samples(), catalog.serving(), applied))
     except (EOFError, OSError):  # the supervisor was killed, and nobody else would end this process
         os.kill(os.getpid(), signal.SIGTERM)

@@ -45,7 +45,10 @@ async def test_a_file_as_people_write_it(file, caplog):
           config {{ name: "two" base_path: "m" model_version_policy {{ latest {{ num_versions: 2 }} }}
                     version_labels {{ key: "old" value: 1 }} }}
           config {{ name: "one" base_path: "m" model_version_policy {{ latest {{}} }}
-                    logging_config {{ sampling_config {{ sampling_rate: 0.1 }} }} }}
+                    logging_config {{
+                      sampling_config {{ per_task_sampling_configs: [{{ dc: "a}}" task_index: 1 }}] }}  # }}
+                      custom_logging_config: < [type.googleapis.com/own.Logging] {{ topic: '\\'{{' }} >
+                    }} }}
           config {{ name: "first" base_path: "m" model_version_policy {{ specific {{ versions: [1] }} }} }}
         }}"""
     file.write_bytes(text.replace("\n", "\r\n").encode())
@@ -86,6 +89,8 @@ BAD_TEXTS = [
     ("", "has no model_config_list"),
     (listing(entry())[:-3], "not a ModelServerConfig"),
     (listing(entry(more="base_pth: 'x'")), 'no field named "base_pth"'),
+    (listing(entry(more="logging_config {\n a: 1\n } base_pth: 'x'")), "text form: 4:"),
+    (listing(entry(more="logging_config { a {")), "Expected"),
     (listing(entry(), entry()), "listed twice"),
     (listing(entry("a/b")), "cannot name a model"),
     (listing(entry(path="")), "no base_path"),
@@ -186,6 +191,45 @@ async def test_a_slow_change_takes_back_no_version(file, monkeypatch):
             await settle(app)
             seen.extend(await serving_versions(client, "m"))
     assert seen == [2, 2, 3]
+
+
+@pytest.mark.parametrize("made", ["", "late", "late/1"], ids=["no folder", "an empty one", "an empty version"])
+async def test_a_listed_model_that_is_not_there_is_served_when_it_comes(file, made, caplog):
+    (file.parent / made).mkdir(parents=True, exist_ok=True)
+    file.write_text(listing(entry("late", "late"), entry()))
+    async with direct_client(app := create_app(model_config_file=file, poll_interval=None)) as client:
+        assert "'late' will be served when it comes" in caplog.text
+        file.write_text(listing(entry("late", "late", "model_version_policy { all {} }"), entry(), entry("added")))
+        await settle(app)
+        statuses = [(await client.get(path)).status_code for path in ("/health", "/v1/models/added", "/v1/models/late")]
+        assert statuses == [200, 200, 503]
+        shutil.copytree(file.parent / "m/1", file.parent / "late/1", dirs_exist_ok=True)
+        assert (await client.get("/v1/models/late")).status_code == 503, "the copy may still be under way"
+        await settle(app)
+        assert await factor_of(client, "late") == 2
+
+
+async def test_a_start_fails_if_no_listed_model_is_there_or_one_is_damaged(file):
+    file.write_text(listing(entry("late", "late")))
+    with pytest.raises(errors.NotFoundError):
+        await create_app(model_config_file=file).__aenter__()
+    (file.parent / "m/2/saved_model.pb").write_text("damaged")
+    file.write_text(listing(entry("good", "m/1"), entry("bad", "m/2")))
+    with pytest.raises(errors.Error, match=r"saved_model\.pb"):
+        await create_app(model_config_file=file).__aenter__()
+
+
+async def test_max_pending_holds_through_a_change(file):
+    file.write_text(listing(entry()))
+    app = create_app(model_config_file=file, max_pending=1, batching=aiotf.Batching(2, 60), poll_interval=None)
+    async with direct_client(app) as client, anyio.create_task_group() as group:
+        group.start_soon(factor_of, client, "m")
+        await until(lambda: app._catalog.find("m")._pending["m"])
+        file.write_text(listing(pinned(2, 2)))
+        await settle(app)
+        response = await client.post("/v1/models/m/labels/stable:predict", json={"instances": [[1, 1]]})
+        assert (response.status_code, "1 requests pending" in response.text) == (503, True)
+        group.cancel_scope.cancel()
 
 
 @pytest.mark.parametrize(

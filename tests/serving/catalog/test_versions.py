@@ -39,14 +39,15 @@ def replace(path, make):
 DAMAGES = {
     "a file for variables": lambda folder: replace(folder / "variables", lambda path: path.write_text("no")),
     "a loop of links": lambda folder: replace(folder / "variables", lambda path: path.symlink_to(path)),
-    "a pipe for the graph": lambda folder: replace(folder / "saved_model.pb", os.mkfifo),
-    "a pipe for the index": lambda folder: replace(folder / "variables/variables.index", os.mkfifo),
+    "a pipe for the graph": lambda folder: replace(folder / "saved_model.pb", lambda path: os.mkfifo(path)),
+    "a pipe for the index": lambda folder: replace(folder / "variables/variables.index", lambda path: os.mkfifo(path)),
     "a cut graph": lambda folder: os.truncate(folder / "saved_model.pb", 100),
     "nothing in it": lambda folder: replace(folder, os.mkdir),
     "no permission": lambda folder: (folder / "variables").chmod(0),
 }
 
 
+@pytest.mark.posix
 @pytest.mark.parametrize("damage", DAMAGES)
 async def test_a_broken_version_is_passed_over_while_serving_and_at_the_start(add, tmp_path, damage, caplog):
     (tmp_path / "probe").touch(0)
@@ -67,6 +68,7 @@ async def test_a_broken_version_is_passed_over_while_serving_and_at_the_start(ad
         assert await serving_versions(client, "m") == [2]
 
 
+@pytest.mark.posix
 async def test_strays_in_the_folder_are_ignored(add, tmp_path):
     folder = add(1, 2)
     for name in "a", "b":
@@ -122,6 +124,34 @@ async def test_each_version_is_warmed_up_unless_that_is_turned_off(add, tmp_path
         assert (await serving_versions(client, "m"), records.name in caplog.text) == ([1], True)
     async with direct_client(create_app({"m": tmp_path}, warmup=None)) as client:
         assert await serving_versions(client, "m") == [2]
+
+
+async def test_a_version_with_a_damaged_warm_up_file_serves_only_if_no_other_can(add, tmp_path, caplog):
+    for number in 2, 3:
+        (add(number, 3) / "assets.extra").mkdir()
+        (tmp_path / f"{number}/assets.extra/tf_serving_warmup_requests").write_text("These are no records.")
+    async with direct_client(app := create_app({"m": tmp_path}, poll_interval=None)) as client:
+        await settle(app)
+        assert (await serving_versions(client, "m"), "serves version 3 cold" in caplog.text) == ([3], True)
+    add(1, 2)
+    async with direct_client(create_app({"m": tmp_path})) as client:
+        assert await serving_versions(client, "m") == [1]
+
+
+async def test_a_process_that_inherits_versions_serves_those_or_none(add, tmp_path):
+    add(1, 2)
+    async with create_app({"m": tmp_path}) as first:
+        serving = first._catalog.serving()
+    add(2, 3)
+    (second := create_app({"m": tmp_path}, poll_interval=None))._catalog.inherit(serving)
+    async with direct_client(second) as client:
+        assert await serving_versions(client, "m") == [1]
+        await settle(second)
+        assert await serving_versions(client, "m") == [2]
+    (tmp_path / "1/variables/more").touch()
+    (third := create_app({"m": tmp_path}))._catalog.inherit(serving)
+    with pytest.raises(errors.FailedPreconditionError, match="has changed since the other workers"):
+        await third.__aenter__()
 
 
 async def test_an_emptied_folder_changes_nothing(add, tmp_path):

@@ -3,17 +3,21 @@
 import asyncio
 import contextlib
 import importlib.util
+import logging
 import shutil
 import subprocess
 import sys
 
 import grpc
 import pytest
+from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import aiotf
 from aiotf._formats.serving_messages import message_class
 from aiotf.serving import create_app
-from aiotf.serving._grpc.server import start_server
+from aiotf.serving._grpc import server as grpc_server
+from aiotf.serving._grpc.server import GrpcServer
+from aiotf.serving._grpc.settings import GrpcSettings
 from aiotf.serving._requests import limits as request_limits
 from tests.support import ROOT, child_environment, until
 from tests.support.serving import (
@@ -64,14 +68,15 @@ def test_tf_servings_own_client(models, deployments, tmp_path):
 
 
 @contextlib.asynccontextmanager
-async def clients(app):
+async def clients(app, **settings):
     async with direct_client(app) as rest:
-        server, port = await start_server(app._catalog, app._limits, "127.0.0.1:0", False)
+        server = GrpcServer(app._catalog, app._limits, GrpcSettings(("127.0.0.1:0",), **settings))
+        (address,) = await server.start()
         try:
-            async with grpc.aio.insecure_channel(f"127.0.0.1:{port}", [("grpc.enable_http_proxy", 0)]) as channel:
+            async with grpc.aio.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
                 yield rest, channel
         finally:
-            await server.stop(None)
+            await server.stop()
 
 
 async def code_of(call):
@@ -91,7 +96,7 @@ async def test_rest_and_grpc_share_a_batch_and_max_pending(models):
     app = create_app({"m": models / "times_two"}, batching=aiotf.Batching(2, max_delay=60), max_pending=1)
     async with clients(app) as (rest, channel):
         waiting = asyncio.create_task(factor_of(rest, "m"))
-        await until(lambda: app._catalog.find("m")._pending)
+        await until(lambda: app._catalog.find("m")._pending["m"])
         assert await code_of(channel.unary_unary(GRPC_PREDICT)(grpc_request("m"))) == "UNAVAILABLE"
         waiting.cancel()
         await asyncio.wait([waiting])
@@ -128,3 +133,60 @@ async def test_the_default_signature_is_the_one_that_predict_takes(awkward):
         text = {"dtype": "DT_STRING", "tensor_shape": {"dim": [{"size": 1}]}, "string_val": [b"b"]}
         answer = await channel.unary_unary(GRPC_PREDICT)(predict_request({"name": "m"}, x=text))
         assert message_class("PredictResponse").FromString(answer).model_spec.signature_name == "default"
+
+
+SPIN = predict_request(
+    {"name": "m", "signature_name": "spin"},
+    steps={"dtype": "DT_INT64", "tensor_shape": {"dim": [{"size": 1}]}, "int64_val": [2**62]},
+)
+
+
+@pytest.mark.everywhere
+async def test_health_covers_the_server_and_each_service(models):
+    async with clients(create_app({"m": models / "times_two"})) as (_, channel):
+        check = health_pb2_grpc.HealthStub(channel).Check
+        for service in "", "tensorflow.serving.PredictionService", "tensorflow.serving.ModelService":
+            answer = await check(health_pb2.HealthCheckRequest(service=service))
+            assert answer.status == answer.SERVING
+        assert await code_of(check(health_pb2.HealthCheckRequest(service="other"))) == "NOT_FOUND"
+
+
+async def test_the_access_log_has_the_code_that_the_client_saw(models, caplog):
+    caplog.set_level(logging.INFO, "aiotf.serving.access")
+    app = create_app({"m": models / "assorted"}, max_body_bytes=1000, warmup=None)
+    async with clients(app) as (_, channel):
+        predict = channel.unary_unary(GRPC_PREDICT)
+
+        async def logged_code(call, expected):
+            assert await code_of(call) == expected
+            await until(lambda: caplog.messages)
+            (line,) = caplog.messages
+            caplog.clear()
+            return line.split()[-1]
+
+        assert await logged_code(predict(SPIN, timeout=1), "DEADLINE_EXCEEDED") == "DEADLINE_EXCEEDED"
+        cancelled = predict(SPIN, timeout=60)
+        await until(lambda: app._catalog.find("m")._pending["m"])
+        cancelled.cancel()
+        await until(lambda: caplog.messages)
+        assert caplog.messages.pop().endswith("CANCELLED")
+        caplog.clear()
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(grpc_server, "_AT_ONCE_SECONDS", 60)  # however busy the machine is
+            assert await logged_code(predict(bytes(1001)), "RESOURCE_EXHAUSTED") == "RESOURCE_EXHAUSTED"
+        assert await logged_code(channel.stream_unary(GRPC_PREDICT)(iter([])), "INVALID_ARGUMENT") == "INVALID_ARGUMENT"
+        several = channel.unary_unary("/tensorflow.serving.PredictionService/MultiInference")
+        assert await logged_code(several(b""), "UNIMPLEMENTED") == "UNIMPLEMENTED"
+
+
+async def test_only_so_many_messages_may_be_arriving(models, monkeypatch):
+    monkeypatch.setattr(grpc_server, "_MOST_ARRIVING", 1)
+    async with clients(create_app({"m": models / "times_two"})) as (rest, channel):
+        slow = channel.stream_unary(GRPC_PREDICT)()
+        while (code := await code_of(channel.unary_unary(GRPC_PREDICT)(grpc_request("m")))) == "OK":
+            pass  # until the slow call has reached its handler
+        assert code == "UNAVAILABLE"
+        assert metric((await rest.get("/metrics")).text, "aiotf_request_seconds_count", status="503") == 1
+        await slow.write(grpc_request("m"))
+        assert await code_of(slow) == "OK"
+        assert await code_of(channel.unary_unary(GRPC_PREDICT)(grpc_request("m"))) == "OK"

@@ -1,22 +1,34 @@
 """`aiotf serve` as a process: workers, logs and signals."""
 
+import collections
 import contextlib
 import os
 import re
 import shutil
 import signal
 import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import grpc
 import httpx
 import pytest
+from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import aiotf
 from tests.support import block_until, run_python
-from tests.support.serving import GRPC_PREDICT, aiotf_command, aiotf_serve, grpc_request, metric, predict_request
-
-needs_proc = pytest.mark.skipif(not os.path.exists("/proc/self/task"), reason="finds the workers in Linux's /proc")
+from tests.support.serving import (
+    GRPC_PREDICT,
+    aiotf_command,
+    aiotf_serve,
+    free_ports,
+    grpc_request,
+    log_until,
+    metric,
+    predict_request,
+    starting_server,
+)
 
 
 def workers_of(process):
@@ -55,7 +67,7 @@ def call_grpc(address, name):
     return None
 
 
-@needs_proc
+@pytest.mark.linux
 @pytest.mark.slow
 def test_workers_share_ports_and_metrics_and_a_dead_one_is_replaced(models, tmp_path):
     shutil.copytree(models / "times_two", tmp_path / "m/1")
@@ -89,7 +101,7 @@ def test_workers_share_ports_and_metrics_and_a_dead_one_is_replaced(models, tmp_
         assert "Traceback" not in process.stderr.read()
 
 
-@needs_proc
+@pytest.mark.linux
 @pytest.mark.slow
 def test_workers_end_when_their_supervisor_is_killed(models):
     with aiotf_serve(models / "times_two", "--workers=2") as (process, _):
@@ -98,12 +110,15 @@ def test_workers_end_when_their_supervisor_is_killed(models):
     block_until(lambda: all(map(has_ended, workers)))
 
 
+@pytest.mark.posix
 @pytest.mark.slow
 def test_workers_that_cannot_start_give_one_line(tmp_path):
     errors = aiotf_command("serve", tmp_path, "--port=0", "--workers=2", exit_code=1)[1]
     assert (errors.count("\n"), "no model at" in errors) == (1, True)
 
 
+@pytest.mark.posix
+@pytest.mark.slow
 def test_the_access_log_has_one_line_for_each_request_and_ctrl_c_drains(models):
     flags = "--name=m", "--grpc-port=0", "--access-log", "--log-level=error"
     with aiotf_serve(models / "times_two", *flags) as (process, url):
@@ -123,6 +138,7 @@ def test_the_access_log_has_one_line_for_each_request_and_ctrl_c_drains(models):
         ]
 
 
+@pytest.mark.posix
 @pytest.mark.slow
 @pytest.mark.parametrize("workers", [1, 2])
 @pytest.mark.parametrize("is_forced", [False, True], ids=["drained", "forced"])
@@ -167,8 +183,97 @@ def test_mistakes_in_the_flags_get_one_line(models):
             assert (errors.count("\n"), cause in errors) == (1, True), errors
 
 
+@pytest.mark.slow
 def test_only_grpc_needs_its_extra_and_neither_imports_tensorflow():
     modules = "aiotf.serving._grpc.server, aiotf.serving._process.workers"
     run_python(f"import sys, {modules}; assert 'tensorflow' not in sys.modules")
     source = "import sys; sys.modules['grpc'] = None; import aiotf.serving._process.workers, aiotf.__main__"
     assert "`grpc` extra" in run_python(source, "serve", "m", "--grpc-port=0", exit_code=1).stderr
+
+
+def channel_to(address):
+    return grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)])
+
+
+@pytest.mark.posix
+@pytest.mark.slow
+def test_a_burst_of_grpc_calls_gets_answers_or_counted_refusals(models):
+    with (
+        aiotf_serve(models / "times_two", "--name=m", "--grpc-port=0") as (process, url),
+        channel_to(next(process.stderr).split()[-1]) as channel,
+    ):
+        predict = channel.unary_unary(GRPC_PREDICT)
+        predict(request := grpc_request("m"))
+        calls = [predict.future(request) for _ in range(5000)]
+        codes = collections.Counter(call.code().name for call in calls)
+        assert codes.keys() <= {"OK", "UNAVAILABLE"}
+        text = metrics_of(url)
+        counted = [metric(text, "aiotf_request_seconds_count", status=status) for status in ("200", "503")]
+        assert counted == [codes["OK"] + 1, codes["UNAVAILABLE"]]
+
+
+@pytest.mark.posix
+@pytest.mark.slow
+@pytest.mark.parametrize("workers", [1, 2])
+def test_sigterm_loses_no_call_of_busy_clients(models, workers):
+    """Each call is answered, or refused in a way that tells its client to try another server."""
+    outcomes, has_exited = [], threading.Event()
+
+    def call_by_grpc():
+        while not has_exited.is_set():
+            outcomes.append(channel.unary_unary(GRPC_PREDICT).future(grpc_request("m")).code().name)
+
+    def call_by_rest():
+        with httpx.Client(trust_env=False, timeout=60) as client, contextlib.suppress(httpx.ConnectError):
+            while True:
+                outcomes.append(client.post(f"{url}:predict", json={"instances": [[1, 2]]}).status_code)
+
+    with (
+        aiotf_serve(models / "times_two", "--name=m", "--grpc-port=0", f"--workers={workers}") as (process, url),
+        channel_to(next(process.stderr).split()[-1]) as channel,
+        ThreadPoolExecutor(17) as threads,
+    ):
+        try:
+            watch = health_pb2_grpc.HealthStub(channel).Watch(health_pb2.HealthCheckRequest())
+            assert next(watch).status == health_pb2.HealthCheckResponse.SERVING
+            clients = [threads.submit(call) for call in [call_by_rest] + [call_by_grpc] * 16]
+            block_until(lambda: outcomes.count("OK") > 100 and 200 in outcomes)
+            process.terminate()
+            assert next(watch).status == health_pb2.HealthCheckResponse.NOT_SERVING
+            assert process.wait(60) == 0
+        finally:
+            process.kill()
+            has_exited.set()
+        for client in clients:
+            client.result()
+        assert (set(outcomes), process.stderr.read()) == ({"OK", "UNAVAILABLE", 200}, "")
+
+
+@pytest.mark.everywhere
+@pytest.mark.slow
+def test_the_ports_open_only_when_a_model_serves(models, tmp_path):
+    ports = free_ports(2)
+    flags = f"--port={ports[0]}", f"--rest_api_port={ports[1]}", f"--model_base_path={tmp_path / 'm'}"
+    with starting_server(*flags) as process:
+        log_until(process, "'default' will be served when it comes")
+        assert [is_listening(f"http://127.0.0.1:{port}") for port in ports] == [False, False]
+        shutil.copytree(models / "times_two", tmp_path / "m/1")
+        assert post(log_until(process, "Serving http").split()[-1]) == {"predictions": [[2, 4]]}
+        assert call_grpc(f"127.0.0.1:{ports[0]}", "default")
+
+
+@pytest.mark.linux
+@pytest.mark.slow
+def test_a_replaced_worker_serves_the_version_that_the_others_do(deployments, tmp_path):
+    shutil.copytree(deployments / "second_runs", tmp_path / "1")
+    with aiotf_serve(tmp_path, "--name=m", "--workers=2") as (process, url):
+        shutil.copytree(deployments / "second_cannot_run", tmp_path / "2")
+        block_until(lambda: count_refusals(url) == 2)
+        os.kill(workers_of(process)[0], signal.SIGKILL)
+        log_until(process, "Another starts now")
+        block_until(lambda: metric(metrics_of(url), "aiotf_model_version") == 2 or count_refusals(url) == 3)
+        assert metric(metrics_of(url), "aiotf_model_version") == 1
+
+
+def count_refusals(url):
+    return metric(metrics_of(url), "aiotf_failed_reloads_total")

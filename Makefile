@@ -7,7 +7,7 @@ OLDEST_TENSORFLOW := 2.16.1
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test test-all test-oldest test-ray test-pretrained lint bench soak
+.PHONY: demo test test-all test-oldest test-windows test-arm test-ray test-pretrained lint bench soak
 
 demo: $(VENV)/.extra-cpu
 	$(BIN)/python examples/classify_digits.py
@@ -18,8 +18,19 @@ test: $(VENV)/.serving-client
 test-all: $(VENV)/.serving-client
 	$(PYTEST) $(ARGS)
 
+# The tests of `make test`, and the slow ones of the code that rewrites graphs, which depends most on the versions.
+test-oldest: OLDEST := VENV=build/oldest-venv PYTHON="$(OLDEST_PYTHON)" PINS="tensorflow-cpu==$(OLDEST_TENSORFLOW)"
 test-oldest:
-	$(MAKE) test VENV=build/oldest-venv PYTHON="$(OLDEST_PYTHON)" PINS="tensorflow-cpu==$(OLDEST_TENSORFLOW)"
+	$(MAKE) test $(OLDEST)
+	$(MAKE) test-all $(OLDEST) ARGS="-m slow tests/optimize tests/stopping"
+
+# These two take the tests marked `everywhere`. With ARGS='-m "not slow"' they take those of `make test`.
+test-windows test-arm: test-%: $(VENV)/.extra-test $(VENV)/.extra-platforms
+	PATH="$(abspath $(BIN)):$$PATH" tests/platforms/$*.sh -m pytest -m everywhere $(ARGS)
+
+# A real S3 server. Without it, the tests of s3:// skip.
+build/minio/bin/minio:
+	micromamba create --quiet --yes --prefix $(CURDIR)/build/minio --channel conda-forge minio-server
 
 # Ray's servers are kept in a network namespace that has only loopback.
 test-ray: $(VENV)/.extra-test $(VENV)/.extra-ray

@@ -33,4 +33,5 @@ if [ pyproject.toml -nt "$home/.packages" ]; then
     touch "$home/.packages"
 fi
 
-PYTHONPATH=$PWD exec "$python" "$@"
+# TensorFlow's Python is very slow under emulation, so the machine's own makes the tests' models and expected answers.
+ORACLE_PYTHON=$(command -v python) PYTHONPATH=$PWD exec "$python" "$@"

@@ -11,7 +11,8 @@ from aiotf._core.job import Job
 from aiotf._optimize.answers import TOLERANCES, difference
 from aiotf._optimize.draft import Draft
 from aiotf._optimize.installing import Installed, read_variables, read_with_shapes
-from aiotf._optimize.onednn import cpu_has_bfloat16, onednn_is_on, onednn_kernels_pay
+from aiotf._optimize.measuring import Budget, measure
+from aiotf._optimize.onednn import KERNELS, cpu_has_bfloat16, onednn_is_on, onednn_kernels_pay
 from aiotf._optimize.passes.bfloat16 import use_bfloat16
 from aiotf._optimize.passes.check_magnitudes import check_magnitudes
 from aiotf._optimize.passes.check_sizes import check_sizes
@@ -21,6 +22,7 @@ from aiotf._optimize.pipeline import FLATTENING, FOLDING, fingerprint
 from aiotf._optimize.plan import OptimizedPlan
 from aiotf._optimize.reading import read_draft
 from aiotf._optimize.rules import PassFailed, run_passes
+from aiotf._optimize.trials import Offer, faster_offers
 from aiotf._program.kinds import VARIABLES
 from aiotf._program.writes import storage_of, written_variables
 from aiotf._session.native_session import NativeSession
@@ -67,8 +69,9 @@ class Optimizer:
 
     def __init__(self, runtime: NativeSession, folder: Path, roots: list[str], job: Job, precision: Precision) -> None:
         self._job, self._runtime, self._folder, self._roots, self._precision = job, runtime, folder, roots, precision
-        self._only_cpus = self._onednn = False
+        self._only_cpus = self._onednn = self._chose_plain = False
         self._no_bfloat16 = ""
+        self._budget = Budget(job)
         self._stored: set[str] = set()
         self._done: list[str] = []
         self._plain: dict[str, list[str]] = {}  # the names of signatures, by cause
@@ -130,36 +133,61 @@ class Optimizer:
             frozen_bytes.extend(array.nbytes for array in arrays)
             return arrays
 
-        passes = [freezing(written, read), *FOLDING]
-        passes += [use_onednn_kernels] * self._onednn + [check_magnitudes]
-        passes += [use_bfloat16] * (self._precision == "bfloat16") + [check_sizes]
-        if set(run_passes(draft, passes)) <= {"check_claims"}:
+        is_changed = bool(set(run_passes(draft, [freezing(written, read), *FOLDING])) - {"check_claims"})
+        if not is_changed and not any(node.op in KERNELS for node in draft.nodes()):
             raise _StaysPlain(_NOTHING_TO_DO)
-        examples = self._examples(twins)
+        # The twins also share the plain plan to fall back on. It is the one that the examples have made warm.
+        first = next((twin for twin in twins if twin.samples), twins[0])
+        plain, examples = first.endpoint.plan, self._examples(first, twins)
+        sample = examples[0][0]
+        kernels = self._name_kernels(draft, sample)
         installed = Installed(job, runtime, draft, self._stored)
-        plan = RunPlan(runtime, *installed.elements)
+        fast = RunPlan(runtime, *installed.elements)
+        plan = OptimizedPlan(plain, fast)
         try:
-            worst = self._compare(plan, examples, twins[0])
+            worst = self._compare(fast, examples, first)
+            gains = measure(job, self._budget, plain, plan, sample)
+            if gains.is_slower:
+                self._faultless.add(cause := f"it was no faster when optimized {kernels}: {gains}")
+                self._chose_plain = True
+                raise _StaysPlain(cause)
         except (Error, _StaysPlain):
             installed.discard(job)
             raise
         for twin in twins:
-            twin.endpoint.plan = OptimizedPlan(twin.endpoint.plan, plan)
+            twin.endpoint.plan = plan
             if self._precision == "bfloat16":
                 twin.endpoint.rounding = _BFLOAT16_ROUNDING
-        kernels = "with" if self._onednn else "without"
         self._done.append(
-            f"Optimized {listing(twin.name for twin in twins)} in {self._precision} {kernels} oneDNN: "
-            f"froze {sum(frozen_bytes) / 1e6:,.1f} MB, and outputs moved by {worst:.1g} of their range."
+            f"Optimized {listing(twin.name for twin in twins)} {kernels}: froze {sum(frozen_bytes) / 1e6:,.1f} MB, "
+            f"outputs moved by {worst:.1g} of their range, and {gains}."
         )
 
-    def _examples(self, twins: list[Subject]) -> list[Example]:
+    def _name_kernels(self, draft: Draft, sample: list[Array]) -> str:
+        """Run the passes that follow the folding. Returns what they chose, for the log."""
+        chosen, is_narrow = f"in {self._precision} without oneDNN", self._precision == "bfloat16"
+        budget = self._budget
+
+        def choose(offers: list[Offer]) -> list[Offer]:
+            nonlocal chosen
+            taken = offers if is_narrow else faster_offers(self._job, self._runtime, budget, draft, sample, offers)
+            chosen = f"in {self._precision} with oneDNN for {len(taken)} of {len(offers)} layers"
+            return taken
+
+        def choose_kernels(draft: Draft) -> None:
+            use_onednn_kernels(draft, choose)
+
+        passes = [choose_kernels] * self._onednn + [check_magnitudes] + [use_bfloat16] * is_narrow + [check_sizes]
+        run_passes(draft, passes)
+        return chosen
+
+    def _examples(self, first: Subject, twins: list[Subject]) -> list[Example]:
         examples = []
         for run in [run for twin in twins for run in twin.samples]:
             with contextlib.suppress(Error):  # which is for the warm-up to report
                 examples.append(run())
         try:
-            return examples or [twins[0].made_example()]
+            return examples or [first.made_example()]
         except Error as error:
             raise _StaysPlain(f"it needs a sample in warmup= to be checked on ({_first_line(error)})") from None
 
@@ -190,7 +218,7 @@ class Optimizer:
         sentences = [f"Not in bfloat16, since {self._no_bfloat16}."] if self._no_bfloat16 else []
         sentences += self._done
         sentences += [f"Left {listing(names)} as saved, since {cause}." for cause, names in self._plain.items()]
-        as_asked = self._done and not self._no_bfloat16 and self._plain.keys() <= self._faultless
+        as_asked = (self._done or self._chose_plain) and not self._no_bfloat16 and self._plain.keys() <= self._faultless
         level = logging.INFO if as_asked else logging.WARNING
         _logger.log(level, "%s: %s", self._folder, " ".join(sentences) or "It has no signature to optimize.")
 

@@ -8,6 +8,7 @@ The convolution's kernel can also add a residual. It must not, since two runs of
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,8 @@ from aiotf._optimize.nodes import Node, Value
 from aiotf._optimize.onednn import KERNELS
 from aiotf._optimize.patterns import ELEMENTWISE, matches
 from aiotf._optimize.products import affine_steps, own_weights
-from aiotf._optimize.rules import attempt, require, rule
+from aiotf._optimize.rules import attempt, require
+from aiotf._optimize.trials import Offer
 from aiotf._util.toposort import needs_first
 
 
@@ -49,8 +51,19 @@ _ACTIVATIONS: dict[str, dict[str, Any]] = {
 _LONGEST_ACTIVATION = 8  # in nodes
 
 
-@rule(*KERNELS)
-def use_onednn_kernels(draft: Draft, node: Node) -> None:
+def use_onednn_kernels(draft: Draft, choose: Callable[[list[Offer]], list[Offer]] = list) -> None:
+    """`choose` gets an offer for each layer that has a kernel, and returns those to take."""
+    offers = []
+    for node in draft.own_nodes():
+        if node.op in KERNELS and node.is_plain_float:
+            draft.focus = node
+            with attempt("use_onednn_kernels", node):
+                offers.append(_offer(draft, node))
+    for offer in choose(offers):
+        draft.replace(offer.usual, offer.other)
+
+
+def _offer(draft: Draft, node: Node) -> Offer:
     weights, layout = own_weights(node)
     attrs: dict[str, Any] = {**node.attrs, "num_args": 1, "is_filter_const": True, "fused_ops": ["BiasAdd"]}
     if node.op == "MatMul":
@@ -67,7 +80,7 @@ def use_onednn_kernels(draft: Draft, node: Node) -> None:
     kernel = draft.definition(KERNELS[node.op])
     known = {attr.name: attrs[attr.name] for attr in kernel.attr if attr.name in attrs}
     operands = node.inputs[0], weights, bias.astype(np.float32)
-    draft.replace(end, draft.add(kernel.name, *operands, **known, _kernel="MklNameChangeOp"))
+    return Offer(node, end, draft.add(kernel.name, *operands, **known, _kernel="MklNameChangeOp"))
 
 
 def _activation_of(x: Value, activations: dict[str, Any]) -> tuple[str, Value] | None:

@@ -25,7 +25,8 @@ test-oldest:
 	$(MAKE) test-all $(OLDEST) ARGS="-m slow tests/optimize tests/stopping"
 
 # These two take the tests marked `everywhere`. With ARGS='-m "not slow"' they take those of `make test`.
-test-windows test-arm: test-%: $(VENV)/.extra-test $(VENV)/.extra-platforms
+test-windows test-arm: test-%: $(VENV)/.extra-test
+	$(BIN)/python -m pip install --quiet uv
 	PATH="$(abspath $(BIN)):$$PATH" tests/platforms/$*.sh -m pytest -m everywhere $(ARGS)
 
 # A real S3 server. Without it, the tests of s3:// skip.

@@ -1,109 +1,132 @@
-"""`optimize=True` and bfloat16 on three real models, one row a call, against `asyncio.to_thread` and OpenVINO.
+"""`optimize=True` on the zoo, one row a call, against `asyncio.to_thread` and OpenVINO.
 
-Run it again with TF_ENABLE_ONEDNN_OPTS=0 for the figures without oneDNN.
+`python -m benchmarks.bench_optimize NAME...` measures only some models. BENCH_ROUNDS and BENCH_SECONDS shorten it.
 """
 
 import asyncio
 import functools
+import statistics
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import numpy as np
 
 import aiotf
 from aiotf._optimize.onednn import cpu_has_bfloat16, onednn_is_on, onednn_kernels_pay
-from benchmarks import harness, models, peers
+from benchmarks import harness, peers, zoo
 
-MINILM = models.FOLDER.parent / "minilm"
-GOALS = {"MobileNetV2": {1: 1.8, 4: 1.8}, "ResNet50": {1: 1.3, 4: 1.3}, "MiniLM": {1: 1.2, 4: 1.4}}
-BFLOAT16_GOALS = {"MobileNetV2": 2, "ResNet50": 2}
-OPENVINO_GOAL = 0.8  # with 4 callers
+CALLERS = (1, 4)
+OPENVINO = "OpenVINO"
 
-
-def real_models() -> Iterator[tuple[str, Path, str, np.ndarray]]:
-    """Each one's title and path, the name of its input, and a row."""
-    for name in "mobilenet", "resnet":
-        yield models.TITLES[name], models.path_of(name), "x", models.rows_for(name)
-    if MINILM.exists():
-        yield "MiniLM", MINILM, "token_ids", np.random.default_rng(0).integers(1000, 30_000, (1, 32), np.int32)
-    else:
-        print("MiniLM is skipped. Export it with `make build/minilm`, which downloads it.\n")
+Inputs = Mapping[str, np.ndarray]
+# Calls a second by the number of callers, and then by contender. "Peer" is the faster `to_thread` around TensorFlow.
+Rates = dict[int, dict[str, float]]
 
 
-def openvino_call(path: Path, row: np.ndarray, callers: int) -> Callable[[np.ndarray], np.ndarray]:
-    """In float32, compiled for this one shape, and for latency or throughput as suits the callers."""
+def openvino_calls(path: Path, row: Inputs) -> dict[int, Callable[[Inputs], np.ndarray]]:
+    """By the number of callers: in float32, compiled for this one shape, and for latency or throughput as suits."""
     sys.modules["openvino_telemetry"] = None  # or the import reports itself to Intel
     import openvino
 
     core = openvino.Core()
     model = core.read_model(path)
-    model.reshape(list(row.shape))
-    settings = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY" if callers == 1 else "THROUGHPUT"}
-    compiled, mine = core.compile_model(model, "CPU", settings), threading.local()
+    model.reshape({name: list(rows.shape) for name, rows in row.items()})
 
-    def call(rows: np.ndarray) -> np.ndarray:
-        if not hasattr(mine, "request"):
-            mine.request = compiled.create_infer_request()
-        return mine.request.infer(rows)[0]
+    def compiled_for(hint: str) -> Callable[[Inputs], np.ndarray]:
+        compiled = core.compile_model(model, "CPU", {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": hint})
+        mine = threading.local()
 
-    return call
+        def call(inputs: Inputs) -> np.ndarray:
+            if not hasattr(mine, "request"):
+                mine.request = compiled.create_infer_request()
+            return mine.request.infer(inputs)[0]
 
+        return call
 
-def with_best_threads(call: Callable[[np.ndarray], object], row: np.ndarray, callers: int) -> Callable:
-    measure = functools.partial(harness.awaited, functools.partial(asyncio.to_thread, call, row), callers)
-    threads = 1 if callers == 1 else max((1, 2, 3, 4), key=lambda count: measure(threads=count).rate)
-    return functools.partial(measure, threads=threads)
+    return {callers: compiled_for("LATENCY" if callers == 1 else "THROUGHPUT") for callers in CALLERS}
 
 
-def rates(blocking: dict, ours: dict[str, aiotf.Model], row: np.ndarray, callers: int) -> dict[str, float]:
-    contenders = {label: with_best_threads(call, row, callers) for label, call in blocking.items()}
-    for label, model in ours.items():
-        contenders[label] = functools.partial(harness.awaited, functools.partial(model.predict, row), callers)
-        contenders[label]()  # as the others have had a round, to settle their threads
-    return {label: sample.rate for label, sample in harness.interleave(contenders).items()}
+class Contest:
+    """One model in every runtime. Each has been checked to give TensorFlow's answer."""
 
-
-def measure(title: str, path: Path, input_name: str, row: np.ndarray) -> Iterator[list[object]]:
-    settings = {"plain": {}, "optimized": {"optimize": True}}
-    if onednn_is_on() and cpu_has_bfloat16():
-        settings["bfloat16"] = {"precision": "bfloat16"}
-    ours = {label: asyncio.run(aiotf.Model.load(path, warmup=row, **chosen)) for label, chosen in settings.items()}
-    tensorflow = peers.blocking_calls(str(path), input_name)
-    expected = tensorflow["Session.run"](row)
-    for callers, goal in GOALS[title].items():
-        blocking = {**tensorflow, "OpenVINO": openvino_call(path, row, callers)}
-        for answer in *(call(row) for call in blocking.values()), *asyncio.run(ours["optimized"].predict(row)).values():
+    def __init__(self, name: str) -> None:
+        path, self.row = zoo.path_of(name), zoo.ZOO[name].inputs(1)
+        self.tensorflow = peers.blocking_calls_by_name(str(path))
+        try:
+            self.openvino = openvino_calls(path, self.row)
+        except RuntimeError as error:
+            print(f"OpenVINO cannot run {name}: {str(error).strip().splitlines()[-1]}\n")
+            self.openvino = {}
+        settings = {"Plain": {}, "Optimized": {"optimize": True}}
+        if onednn_is_on() and cpu_has_bfloat16():
+            settings["bfloat16"] = {"precision": "bfloat16"}
+        self.ours = {
+            label: asyncio.run(aiotf.Model.load(path, warmup=self.row, **chosen)) for label, chosen in settings.items()
+        }
+        expected = self.tensorflow["Session.run"](self.row)
+        answers = [call(self.row) for call in (*self.tensorflow.values(), *self.openvino.values())]
+        for answer in *answers, *asyncio.run(self.ours["Optimized"].predict(self.row)).values():
             np.testing.assert_allclose(np.reshape(answer, expected.shape), expected, atol=1e-4 * np.ptp(expected))
-        rate = rates(blocking, ours, row, callers)
-        peer = max(rate[label] for label in tensorflow)
-        ratio = {label: value / peer for label, value in rate.items()}
-        bfloat16, share = (
-            f"{ratio['bfloat16']:.2f}x" if "bfloat16" in ours else "",
-            rate["optimized"] / rate["OpenVINO"],
-        )
-        if bfloat16 and title in BFLOAT16_GOALS:
-            bfloat16 = harness.against(ratio["bfloat16"], BFLOAT16_GOALS[title])
-        yield [
-            *(title, callers, f"{peer:.1f}", f"{ratio['plain']:.2f}x", harness.against(ratio["optimized"], goal)),
-            *(bfloat16, f"{ratio['OpenVINO']:.2f}x"),
-            f"{share:.2f}x" if callers == 1 else harness.against(share, OPENVINO_GOAL),
-        ]
-    for model in ours.values():
-        asyncio.run(model.aclose())
+
+    def measure(self) -> Rates:
+        return {callers: self._rates(callers) for callers in CALLERS}
+
+    def close(self) -> None:
+        for model in self.ours.values():
+            asyncio.run(model.aclose())
+
+    def _rates(self, callers: int) -> dict[str, float]:
+        blocking = {**self.tensorflow, **({OPENVINO: self.openvino[callers]} if self.openvino else {})}
+        contenders = {label: self._with_best_threads(call, callers) for label, call in blocking.items()}
+        for label, model in self.ours.items():
+            contenders[label] = functools.partial(harness.awaited, functools.partial(model.predict, self.row), callers)
+            contenders[label]()  # as the others have had a round, to settle their threads
+        rates = {label: sample.rate for label, sample in harness.interleave(contenders).items()}
+        return {"Peer": max(rates.pop(label) for label in self.tensorflow), **rates}
+
+    def _with_best_threads(self, call: Callable[[Inputs], object], callers: int) -> Callable[[], harness.Sample]:
+        measure = functools.partial(harness.awaited, functools.partial(asyncio.to_thread, call, self.row), callers)
+        threads = 1 if callers == 1 else max((1, 2, 4), key=lambda count: measure(threads=count).rate)
+        return functools.partial(measure, threads=threads)
+
+
+def print_results(results: dict[str, Rates]) -> None:
+    """Each cell has the figures for 1 and 4 callers. A column's mean is over the models that have a figure in it."""
+    labels = list(dict.fromkeys(label for rates in results.values() for label in rates[1] if label != "Peer"))
+
+    def ratios(label: str, names: list[str]) -> list[float]:
+        rounds = [[results[name][callers] for name in names if label in results[name][1]] for callers in CALLERS]
+        return [statistics.geometric_mean(rate[label] / rate["Peer"] for rate in rates) for rates in rounds if rates]
+
+    def cells(names: list[str]) -> list[str]:
+        return [", ".join(f"{ratio:.2f}x" for ratio in ratios(label, names)) for label in labels]
+
+    rows = []
+    for name, rates in results.items():
+        entry, peer = zoo.ZOO[name], ", ".join(f"{rates[callers]['Peer']:,.0f}" for callers in CALLERS)
+        goals = zip(entry.goals or (), ratios("Optimized", [name]), strict=False)
+        verdict = ", ".join(f"{goal:g}x{'' if ratio >= goal else ' MISSED'}" for goal, ratio in goals)
+        rows.append([entry.title, peer, *cells([name]), verdict])
+    rows.append(["Geometric mean", "", *cells(list(results)), ""])
+    harness.print_table(["Model", "Peer, calls/s", *labels, "Goal"], rows)
+
+
+def main(names: list[str]) -> None:
+    if unknown := set(names) - set(zoo.ZOO):
+        sys.exit(f"The zoo has no {', '.join(sorted(unknown))}. It has: {', '.join(zoo.ZOO)}.")
+    print(f"Ratios to the faster to_thread peer. oneDNN: {onednn_is_on()}. If optimized: {onednn_kernels_pay()}.\n")
+    results = {}
+    for name in names or zoo.ZOO:
+        if zoo.path_of(name).exists():
+            contest = Contest(name)
+            results[name] = contest.measure()
+            contest.close()
+        else:
+            print(f"{zoo.ZOO[name].title} is skipped. Export it with `make build/{name}`, which downloads it.\n")
+    print_results(results)
 
 
 if __name__ == "__main__":
-    print(f"Ratios to the faster to_thread peer. oneDNN: {onednn_is_on()}. If optimized: {onednn_kernels_pay()}.\n")
-    header = [
-        "Model",
-        "Callers",
-        "Peer, calls/s",
-        "Plain",
-        "Optimized",
-        "bfloat16",
-        "OpenVINO",
-        "Optimized to OpenVINO",
-    ]
-    harness.print_table(header, (line for model in real_models() for line in measure(*model)))
+    main(sys.argv[1:])

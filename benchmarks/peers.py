@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import ctypes
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 import tensorflow as tf
@@ -19,21 +19,30 @@ from benchmarks import harness, models
 tf.get_logger().setLevel("ERROR")  # the v1 loader is deprecated, but it is the faster peer
 
 
-@functools.cache
-def blocking_calls(path: str, input_name: str = "x") -> dict[str, Callable[[np.ndarray], object]]:
-    """The two ways to run a SavedModel in TensorFlow's Python, each from an array to arrays."""
+def blocking_calls_by_name(path: str) -> dict[str, Callable[[Mapping[str, np.ndarray]], object]]:
+    """The two ways to run a SavedModel of one output in TensorFlow's Python, each from named arrays to arrays."""
     loaded = tf.saved_model.load(path)
     signature = loaded.signatures["serving_default"]
     session = tf.compat.v1.Session(graph=tf.Graph())
     with session.graph.as_default():
         definition = tf.compat.v1.saved_model.load(session, ["serve"], path).signature_def["serving_default"]
-    feed = session.graph.get_tensor_by_name(definition.inputs[input_name].name)
+    feeds = {name: session.graph.get_tensor_by_name(feed.name) for name, feed in definition.inputs.items()}
     (fetch,) = (session.graph.get_tensor_by_name(output.name) for output in definition.outputs.values())
 
-    def call_signature(rows, keep_alive=loaded):
-        return [output.numpy() for output in signature(**{input_name: rows}).values()]
+    def call_signature(inputs, keep_alive=loaded):
+        return [output.numpy() for output in signature(**inputs).values()]
 
-    return {"signature": call_signature, "Session.run": lambda rows: session.run(fetch, {feed: rows})}
+    def run_session(inputs):
+        return session.run(fetch, {feeds[name]: rows for name, rows in inputs.items()})
+
+    return {"signature": call_signature, "Session.run": run_session}
+
+
+@functools.cache
+def blocking_calls(path: str, input_name: str = "x") -> dict[str, Callable[[np.ndarray], object]]:
+    """The same for a model of one input, each from an array."""
+    calls = blocking_calls_by_name(path)
+    return {label: lambda rows, call=call: call({input_name: rows}) for label, call in calls.items()}
 
 
 def to_thread_contenders(name: str, callers: int) -> dict[str, Callable[[], harness.Sample]]:

@@ -114,7 +114,8 @@ def _audio():
 
     stack = [keras.Input((None, 1))]
     for width, window, strides in (32, 80, 4), (64, 3, 1), (128, 3, 1), (256, 3, 1):
-        stack += [layers.Conv1D(width, window, strides), layers.BatchNormalization(), layers.ReLU(), layers.MaxPool1D(4)]
+        stack += [layers.Conv1D(width, window, strides), layers.BatchNormalization()]
+        stack += [layers.ReLU(), layers.MaxPool1D(4)]
     return keras.Sequential([*stack, layers.GlobalAvgPool1D(), layers.Dense(35)])
 
 

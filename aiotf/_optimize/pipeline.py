@@ -10,14 +10,17 @@ from aiotf._optimize.passes.dense_layers import dense_layers_as_matmuls
 from aiotf._optimize.passes.fold_constants import fold_constants
 from aiotf._optimize.passes.fold_padding import fold_padding
 from aiotf._optimize.passes.fold_scales import fold_scales
+from aiotf._optimize.passes.grouped_convolutions import groups_as_depthwise, keep_groups_unfused
 from aiotf._optimize.passes.hoist_strides import hoist_strides
 from aiotf._optimize.passes.inline import inline_calls
 from aiotf._optimize.passes.layer_norms import shorten_layer_norms
+from aiotf._optimize.passes.recurrences import shorten_recurrences
 from aiotf._optimize.passes.simplify import simplify
+from aiotf._optimize.passes.transposed_convolutions import delay_depth_to_space, transposed_as_convolutions
 from aiotf._optimize.rules import Pass
 
 # These need no weights. They show which variables to freeze, and which signatures compute the same.
-FLATTENING: list[Pass] = [inline_calls, simplify]
+FLATTENING: list[Pass] = [inline_calls, simplify, shorten_recurrences]
 # These follow the freezing, and make only ops that every TensorFlow has. The choice of kernels comes after them.
 FOLDING: list[Pass] = [
     simplify,
@@ -25,10 +28,14 @@ FOLDING: list[Pass] = [
     check_claims,
     shorten_layer_norms,
     dense_layers_as_matmuls,
+    groups_as_depthwise,
+    transposed_as_convolutions,
+    delay_depth_to_space,
     delay_reshapes,
     fold_scales,
     fold_padding,
     hoist_strides,
+    keep_groups_unfused,
 ]
 
 
@@ -46,7 +53,9 @@ def fingerprint(draft: Draft) -> bytes:
     for node in nodes:
         waits = [numbers.get(earlier, earlier.name) for earlier in node.waits]
         digest.update(repr((node.op, node.device, list(map(described, node.inputs)), waits)).encode())
-        for key in sorted(node.attrs):
+        # The message of a check that a pass added names the signature's own call.
+        is_message = node.is_new and [user.op for output in node.outputs for user in output.users] == ["Assert"]
+        for key in () if is_message and node.op == "Const" else sorted(node.attrs):
             digest.update(key.encode() + node.attrs[key].SerializeToString(deterministic=True))
         if node.is_new and node.op == "Const" and node.output.array is not None:
             digest.update(repr(node.output.shape).encode() + node.output.array.tobytes())

@@ -43,9 +43,9 @@ def own_weights(product: Node) -> tuple[Array, tuple[int, ...]]:
     require(product.is_channels_last, "its channels come first")
     if product.op == "MatMul":
         return weights, (weights.shape[0], 1) if product.attr("transpose_b") else weights.shape[1:]
-    # TensorFlow takes an image with more channels than the filter for a grouped convolution. Without oneDNN, it fuses
-    # one of those with a BiasAdd, and then has no kernel for the pair.
-    require(x.size(-1) == weights.shape[-2], "it may be grouped")
+    # TensorFlow takes an image with more channels than the filter for a grouped convolution, which only Conv2D has.
+    knows_groups = product.op == "Conv2D" and x.size(-1) is not None
+    require(x.size(-1) == weights.shape[-2] or knows_groups, "it may be grouped")
     if product.op == "DepthwiseConv2dNative":
         require(product.attr("padding") != "EXPLICIT", "no fused depthwise kernel takes explicit padding")
         return weights, weights.shape[2:]

@@ -44,8 +44,7 @@ def check_magnitudes(draft: Draft) -> None:
         gain = bound_of(weights) * _most_terms(node, weights)
         if node.is_new and not bound_of(x) * gain < _SAFE and bound_of(x) > _CHECKED:
             draft.focus = node
-            is_small = draft.add("Less", draft.add("L2Loss", x), _CHECKED**2 / 2)
-            draft.check_in_run(is_small, f"its input is not finite, or is beyond {_CHECKED:g}")
+            check_magnitude(draft, x)
             bounds[x] = _CHECKED
         bound = bound_of(x) * gain + sum(map(bound_of, bias))
         return 6.0 if bound < _SAFE and "Relu6" in node.attr("fused_ops", ()) else bound
@@ -67,6 +66,11 @@ def check_magnitudes(draft: Draft) -> None:
             continue
         if bound < _SAFE:  # which a NaN is not, as comes of an infinite bound times 0
             bounds[node.output] = bound
+
+
+def check_magnitude(draft: Draft, x: Value) -> None:
+    is_small = draft.add("Less", draft.add("L2Loss", x), _CHECKED**2 / 2)
+    draft.check_in_run(is_small, f"its input is not finite, or is beyond {_CHECKED:g}")
 
 
 def _most_terms(product: Node, weights: Value) -> float:

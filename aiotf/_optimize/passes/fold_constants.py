@@ -21,20 +21,20 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "Maximum": np.maximum,
     "Neg": np.negative,
     "Square": np.square,
-    "Sqrt": np.sqrt,
-    "Reciprocal": np.reciprocal,
-    "Rsqrt": lambda x: np.reciprocal(np.sqrt(x)),
 }
+# TensorFlow's kernels approximate these. A batch norm over raw features would magnify a difference in the last bit.
+_INEXACT = ("Sqrt", "Rsqrt", "Reciprocal")
 _LAYOUT: dict[str, Callable[..., Any]] = {
     "Cast": lambda node, x: x.astype(np.float32),
     "Reshape": lambda node, x, shape: x.reshape(shape),
     "Transpose": lambda node, x, order: x.transpose(order),
+    "ConcatV2": lambda node, *parts: np.concatenate(parts[:-1], parts[-1].item()),
     "ExpandDims": lambda node, x, axis: np.expand_dims(x, axis.item()),
     "Squeeze": lambda node, x: x.squeeze(tuple(node.attr("squeeze_dims")) or None),
 }
 
 
-@rule(*_ARITHMETIC, *_LAYOUT, any_type=True)
+@rule(*_ARITHMETIC, *_INEXACT, *_LAYOUT, any_type=True)
 def fold_constants(draft: Draft, node: Node) -> None:
     if not all(operand.is_constant for operand in node.inputs):
         return
@@ -42,10 +42,12 @@ def fold_constants(draft: Draft, node: Node) -> None:
     require(len(operands) == len(node.inputs), "an operand has a type that is not read")
     require(not node.waits, "it waits for another node")
     require(node.output.shape is not None, "its shapes do not fit, which is for a run to report")
-    if node.op == "Cast" or node.op in _ARITHMETIC:
+    if node.op == "Cast" or node.op not in _LAYOUT:
         require(node.output.dtype == DType.float32, "its result is not float32")
     if node.op in _LAYOUT:
         result = _LAYOUT[node.op](node, *operands)
+    elif node.op in _INEXACT:
+        result = draft.evaluate(node.op, *operands)
     else:
         require(np.broadcast(*operands).size <= max(x.size for x in operands), "it is larger than its operands")
         with np.errstate(all="ignore"):

@@ -12,6 +12,12 @@ from aiotf._program.kinds import CALLS, is_set
 
 _DEEPEST_NESTING = 32  # a function may call itself
 _KEEP_WHOLE = ("_noinline", "_XlaMustCompile", "_XlaCompile")
+# Keras has XLA compile each grouped convolution, which makes it many times slower on a CPU. Such a function has only
+# these ops. Any other stays compiled: XLA has ops of its own, and answers some inputs that TensorFlow refuses.
+_CONVOLVING = frozenset(
+    {"Conv2D", "ExpandDims", "Squeeze", "SpaceToBatchND", "BatchToSpaceND"}
+    | {"ReadVariableOp", "Const", "Identity", "NoOp"}
+)
 
 
 def inline_calls(draft: Draft) -> None:
@@ -39,12 +45,15 @@ def _inline(draft: Draft, call: Node, function: Any) -> None:
     """The call becomes an IdentityN of the function's results, which waits for the function's effects."""
     require(not function.signature.attr, "its function is a template")
     # TensorFlow may swap such a function, as of an LSTM, for a GPU's.
-    require("api_implements" not in function.attr, "its function implements an API")
+    is_for_cpu = "api_preferred_device" in function.attr and function.attr["api_preferred_device"].s == b"CPU"
+    require("api_implements" not in function.attr or (is_for_cpu and draft.only_cpus), "its function implements an API")
     require(not _has_tf1_control_flow(function.node_def), "its function has TF1 control flow")
     # Such a node finds its resource by its own name, which inlining would change.
     owns_state = any(inner.op == "VarHandleOp" or is_set(inner, "use_node_name_sharing") for inner in function.node_def)
     require(not owns_state, "its function has a resource of its own")
-    require(not any(call.attr(key) or is_set(function, key) for key in _KEEP_WHOLE), "it is marked to stay whole")
+    ops = {inner.op for inner in function.node_def}
+    if not (draft.only_cpus and "Conv2D" in ops and ops <= _CONVOLVING):
+        require(not any(call.attr(key) or is_set(function, key) for key in _KEEP_WHOLE), "it is marked to stay whole")
     operands = [
         draft.add("Identity", x, waits=call.waits) if call.waits and not is_never_written(x) else x for x in call.inputs
     ]

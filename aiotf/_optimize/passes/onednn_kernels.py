@@ -72,7 +72,7 @@ def _offer(draft: Draft, node: Node) -> Offer:
         # row wants another layout than several do, and each such run then takes twice as long.
         weights, attrs["transpose_b"] = weights if node.attr("transpose_b") else weights.T, True
     steps = affine_steps(node, weights, layout)[:2]
-    end, _, bias = steps[-1] if steps[-1].end.producer.op == "BiasAdd" else steps[0]
+    end, _, bias = steps[-1] if steps[-1].end.producer.op in ("BiasAdd", "AddV2") else steps[0]
     with attempt("The search for an activation", node):
         if activation := _activation_of(end, _ACTIVATIONS[node.op]):
             attrs["fused_ops"], end = ["BiasAdd", activation[0]], activation[1]

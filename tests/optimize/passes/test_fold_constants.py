@@ -4,12 +4,12 @@ from aiotf._optimize.passes.fold_constants import fold_constants
 from tests.support.passes import ROW, assert_declines, assert_rewrites
 
 
-def test_arithmetic_on_weights_is_done_once():
+def test_arithmetic_on_weights_gives_the_same_bits():
     def build(g, x):
         variance = g.Maximum(g.Square(g.w(1000)) / g.w(1000, low=0.5), g.Cast(g.const(0, "int32"), DstT="float32"))
         return -x, g.Rsqrt(variance + 1e-3) - g.Sqrt(variance) * -g.Reciprocal(g.w(1000, low=0.5))
 
-    assert_rewrites(fold_constants, build, ROW, gone="Rsqrt Sqrt Maximum Square RealDiv Cast Reciprocal")
+    assert_rewrites(fold_constants, build, ROW, gone="Rsqrt Sqrt Maximum Square RealDiv Cast Reciprocal", share=0)
 
 
 def test_weights_are_laid_out_once():

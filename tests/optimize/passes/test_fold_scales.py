@@ -42,7 +42,7 @@ GUARDS = {
     "its weights are empty": lambda g, x: g.dense(g.Reshape(x, [-1, 4]), 0) * 2.0,
     "huge or not finite": lambda g, x: g.conv(x, weights=g.const(np.full((1, 1, 4, 4), 1e37))) * 100.0,
     "its channels come first": lambda g, x: g.conv(x, data_format="NCHW") * g.w(4),
-    "it may be grouped": lambda g, x: g.conv(x, weights=g.w(3, 3, 2, 6)) * g.w(6),
+    "it may be grouped": lambda g, x: g.conv(g.claim(x, x.shape), weights=g.w(3, 3, 2, 6)) * g.w(6),
     "takes explicit padding": lambda g, x: g.depthwise(x, **EXPLICIT) * g.w(4),
     "rounding would show": lambda g, x: (g.conv(x) - 1e5) * 0.01,
     "has its channels first": lambda g, x: g.BiasAdd(g.conv(x), g.w(4), data_format="NCHW") * g.w(4),

@@ -3,7 +3,7 @@ import pytest
 
 from aiotf._optimize.passes.inline import inline_calls
 from aiotf._optimize.passes.simplify import simplify
-from tests.support.passes import ROW, assert_declines, assert_rewrites
+from tests.support.passes import IMAGE, ROW, assert_declines, assert_rewrites
 
 
 def call(g, build, x, **attrs):
@@ -58,6 +58,23 @@ GUARDS = {
 @pytest.mark.parametrize("reason", GUARDS)
 def test_guards(reason):
     assert_declines(inline_calls, GUARDS[reason], ROW, reason=reason, runs=False)
+
+
+def test_a_compiled_convolution_is_inlined():
+    def build(g, x):
+        function = g.function(lambda g, x: g.conv(x, weights=g.w(3, 3, 1, 4)), IMAGE)
+        return g.PartitionedCall([x], Tout=["float32"], f=function, _XlaMustCompile=True)
+
+    assert_rewrites(inline_calls, build, gone="PartitionedCall", runs=False)
+
+
+def test_the_function_that_keras_2_has_for_a_cpu_is_inlined():
+    def prefer_a_cpu(draft):
+        implement_an_api(draft)
+        draft.functions["f"].attr["api_preferred_device"].s = b"CPU"
+
+    passes = [prefer_a_cpu, inline_calls]
+    assert_rewrites(passes, lambda g, x: call(g, second_half, x), ROW, gone="StatefulPartitionedCall")
 
 
 def make_a_template(draft):

@@ -9,6 +9,7 @@ from aiotf._graph.variable import Variable
 from aiotf._model.call_info import CallInfo
 from aiotf._model.model import Model
 from aiotf._model.profile import Profile, ProfiledOp
+from aiotf._model.sequences.sequence import Sequence
 from aiotf._model.signature import Signature, TensorSpec
 from aiotf._ops.function import Function
 from aiotf._util import public as _public
@@ -38,6 +39,7 @@ __all__ = [
     "Output",
     "Profile",
     "ProfiledOp",
+    "Sequence",
     "Session",
     "SessionCallable",
     "Signature",

@@ -53,6 +53,7 @@ class BatchRunner:
         else:
             for call in calls:  # one each, since raising writes to an exception
                 call.error = error if len(calls) == 1 else copy.copy(error)
+        del error  # its traceback holds this frame, and the inputs would wait for the garbage collector
 
     def warm_up(self, job: Job, arrays: list[Array]) -> None:
         """Run a sample as it is, or at every allowed size if there are such."""

@@ -34,6 +34,10 @@ class Endpoint:
     def convert(self, inputs: Any) -> list[Array]:
         raise NotImplementedError
 
+    def answer(self, job: Job, inputs: Any) -> Any:
+        """For a call that is not batched."""
+        return self.present(self.plan.run(job, self.convert(inputs)))
+
     def run(self, job: Job, arrays: Sequence[Array]) -> list[Array]:
         """The run of a batch, whose results are then shared out."""
         return self.plan.run(job, arrays)
@@ -44,7 +48,10 @@ class Endpoint:
 
 class Endpoints(Protocol):
     pool: Pool
-    holds: Sequence[HeldCalls]  # the open blocks of `aiotf.testing.hold`, innermost last
+
+    @property
+    def holds(self) -> Sequence[HeldCalls]:
+        """The open blocks of `aiotf.testing.hold`, innermost last."""
 
     def endpoint(self, name: Any) -> Endpoint:
         """Called under LOCK, so the endpoint is still open when the call is accepted."""
@@ -94,7 +101,7 @@ class Call(Job):
         endpoint = call.endpoint
         call.started = started = perf_counter()
         try:
-            return endpoint.present(endpoint.plan.run(call, endpoint.convert(inputs)))
+            return endpoint.answer(call, inputs)
         finally:
             call.ended = ended = perf_counter()
             endpoint.recorder.count_lone_run(started - call.created, ended - started)

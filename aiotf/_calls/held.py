@@ -23,7 +23,7 @@ class HeldCalls(OrderedDict[Any, None]):
         self.arrived.add(call)
         self._tell_watchers()
 
-    def pop(self, *args: Any) -> Any:  # type: ignore[override]
+    def pop(self, *args: Any) -> Any:
         """Under LOCK. This is how a job leaves a line without running."""
         super().pop(*args)
         self._tell_watchers()

@@ -26,6 +26,7 @@ from aiotf._model.call_info import OnCall, Report, reporter, require_on_call
 from aiotf._model.map import open_map
 from aiotf._model.profile import Profile, profile_run
 from aiotf._model.reloading import EndpointJob, Reload, Versions
+from aiotf._model.sequences.sequence import Sequence
 from aiotf._model.signature import Signature, SignatureEndpoint
 from aiotf._model.version import Settings, load_version
 from aiotf._model.warmup import require_warmup
@@ -221,6 +222,19 @@ class Model(Closeable):
             self, versions, self._recorder, self._report, inputs, signature, timeout, limit, return_exceptions
         )
 
+    def sequence(self, state: Mapping[str, str]) -> Sequence:
+        """Begin a sequence of calls that pass state on, such as a decoder's cache. Use it with `async with`.
+
+        state: input name -> the name of the output that feeds it at the next step, in any of the signatures.
+            Those outputs are kept and not returned. Until one is, its input is the signature's default or else zeros,
+            of one row, with length 0 on any other unknown axis.
+
+        The sequence stays on the version that serves now, and is closed with the model. With `batching=`, steps of
+        different sequences share batches. It raises `InvalidArgumentError` for a name that no signature has or an
+        output that cannot feed its input, and `ClosedError` if the model is closed.
+        """
+        return Sequence._open(self, self._lifetime, self._report, state)
+
     async def profile(
         self, inputs: Any = None, *, signature: str | None = None, timeout: float | None = None
     ) -> Profile:
@@ -240,18 +254,22 @@ class Model(Closeable):
         """Load and warm up `path`, by default the last one given, then switch to it and let the old version drain.
 
         No call fails for it. If it fails or is cancelled before the switch, the old version goes on serving.
+        Open sequences keep the old version until the last of them is closed, and this does not wait for that.
         """
         job = Reload(self._lifetime, None if path is None else require_path("path", path).absolute())
         retired: Lifetime = await wait(job, timeout)
+        if not retired.closing:  # it has sequences
+            return
         with contextlib.suppress(DeadlineExceededError):  # the switch is made, and the old version drains anyway
             await retired.wait_freed(None if job.deadline is None else job.deadline - time.monotonic())
 
     def stats(self) -> Stats:
-        """Counts and times of `predict` and `map`, across reloads."""
+        """Counts and times of `predict`, `map` and the steps of sequences, across reloads."""
         with LOCK:
             jobs = [job for lifetime in self._lifetime.children for job in lifetime.jobs]
             states = Counter(job.state for job in jobs if isinstance(job, Call))
-        return self._recorder.stats(states[WAITING], states[RUNNING])
+            sequences = sum(len(version.children) for version in self._lifetime.children)
+        return self._recorder.stats(states[WAITING], states[RUNNING], sequences)
 
     def __repr__(self) -> str:
         state = "closed" if self._lifetime.closing else "open"

@@ -92,6 +92,7 @@ class RunPlan:
         self._pool: int | None = None  # None leaves it to the tuners
         self._options: BorrowedBuffer | None = None
         self._tuners: dict[int, Tuner] = {}
+        self._keeping_steps: dict[frozenset[int], Step] = {}
 
     def program(self) -> Program:
         """What a run executes, without its weights. It is read anew each time."""
@@ -107,10 +108,17 @@ class RunPlan:
         """The plan that really runs these feeds. A subclass may leave some to another."""
         return self
 
-    def run(self, job: Job, arrays: Sequence[Array], options: RunOptions | None = None) -> list[Array]:
-        """The fetches for feeds that `Feed.convert` has passed."""
+    def run(
+        self, job: Job, arrays: Sequence[Array], options: RunOptions | None = None, keep: frozenset[int] | None = None
+    ) -> list[Array]:
+        """The fetches for feeds that `Feed.convert` has passed.
+
+        With `keep`, resident feeds are not copied, and the fetches at those positions may be resident (`resident.py`).
+        """
         try:
             step = self._step or self._prepare()
+            if keep is not None:
+                step = self._keeping_steps.get(keep) or self._prepare_keeping(step, keep)
             if job.stopped:
                 raise stopped()
             if self._pool is not None or options is not None:
@@ -206,6 +214,13 @@ class RunPlan:
             self._options = BorrowedBuffer(protos.RunOptions(inter_op_thread_pool=self._pool).SerializeToString())
         self._step = Step(*run.elements, run.flag)
         return self._step
+
+    def _prepare_keeping(self, step: Step, keep: frozenset[int]) -> Step:
+        """The step does not fetch what is fed, so its positions are not the plan's."""
+        echoed = {position for position, _ in self._echoes}
+        fetched = [position for position in range(len(self._fetches) + len(echoed)) if position not in echoed]
+        places = frozenset(place for place, position in enumerate(fetched) if position in keep)
+        return self._keeping_steps.setdefault(keep, step.keeping(places))
 
     def _choose_pool(self, traits: Traits) -> int | None:
         """A loop or a blocked op may keep its thread for good, so it should not take one that other runs need."""

@@ -1,5 +1,6 @@
 """One TF_SessionRun, prepared: feeds in, fetches out, every tensor freed."""
 
+import copy
 import ctypes
 from collections.abc import Sequence
 from typing import Any
@@ -10,6 +11,7 @@ from aiotf._stopping.flag import GO, Flag, OnStop, stopped, unused_flags
 from aiotf._stopping.names import with_original_names
 from aiotf._values import protos
 from aiotf._values.dtypes import Array, DType
+from aiotf._values.resident import may_reside, resident_array, tensor_behind
 from aiotf._values.tensors import adopt_tensor, delete_tensor, new_tensor, read_tensor
 from aiotf.native import BorrowedBuffer, Port, check, thread_status, with_gil, without_gil
 
@@ -44,6 +46,13 @@ class Step:
         self._flush_subnormals, self._restore_subnormals = flush_and_restore()
         self._new_inputs = ctypes.c_void_p * len(fed)
         self._new_outputs = ctypes.c_void_p * len(fetches)
+        self._keep: frozenset[int] | None = None
+
+    def keeping(self, fetches: frozenset[int]) -> "Step":
+        """The same step, but it copies neither resident feeds nor the large fetches at those positions."""
+        step = copy.copy(self)
+        step._keep = fetches
+        return step
 
     def run(
         self,
@@ -53,11 +62,14 @@ class Step:
         metadata: int | None = None,
         on_stop: OnStop = lambda callback: True,
     ) -> list[Array]:
-        tensors: list[int] = []
-        flag = None
+        tensors: list[int] = []  # those that this run must delete
+        flag, keep = None, self._keep
         try:
+            fed = []
             for array, (dtype, label) in zip(arrays, self._feeds):  # noqa: B905  # strict= is slow
-                tensors.append(new_tensor(array, dtype, label))
+                if keep is None or not (tensor := tensor_behind(array, dtype)):
+                    tensors.append(tensor := new_tensor(array, dtype, label))
+                fed.append(tensor)
             if self._has_flag:
                 try:
                     flag = unused_flags.pop()
@@ -66,9 +78,9 @@ class Step:
                 flag.cell.value = GO
                 if not on_stop(flag.stop):
                     raise stopped()
-                inputs = self._new_inputs(*tensors, flag.tensor)
+                inputs = self._new_inputs(*fed, flag.tensor)
             else:
-                inputs = self._new_inputs(*tensors)
+                inputs = self._new_inputs(*fed)
             outputs = self._new_outputs()
             status = thread_status()
             # Only for the run itself: converting feeds, and users' functions on this worker, keep their subnormals.
@@ -96,7 +108,16 @@ class Step:
                     tensors.append(adopt_tensor(tensor))
             if with_gil.TF_GetCode(status):
                 check(status)
-            return list(map(read_tensor, fetched, self._fetch_labels))
+            if not keep:
+                return list(map(read_tensor, fetched, self._fetch_labels))
+            results = []
+            for position, tensor in enumerate(fetched):
+                if position in keep and may_reside(tensor):
+                    tensors.remove(tensor)
+                    results.append(resident_array(tensor))
+                else:
+                    results.append(read_tensor(tensor, self._fetch_labels[position]))
+            return results
         finally:
             if flag is not None:
                 on_stop(None)  # or a late stop would hit the flag's next run

@@ -13,8 +13,9 @@ from aiotf._core.job import NO_OWNER, Job
 from aiotf._core.lifetime import Closeable
 from aiotf._core.wakeup import wait
 from aiotf._graph.graph import Graph
+from aiotf._graph.lookup import fed_output
 from aiotf._graph.operation import Operation, Output
-from aiotf._loading.saved_model import Source, Tags
+from aiotf._loading.saved_model import ModelSource, Tags
 from aiotf._ops.libraries import OpLibraries
 from aiotf._session.native_session import NativeSession
 from aiotf._session.plan import Feed, RunOptions, RunPlan
@@ -77,7 +78,7 @@ class Session(Closeable):
     ) -> "Session":
         """A session on a SavedModel's graph, with its variables restored. See `Model.load` for the arguments."""
         workers = executor_or_default(executor)
-        source = Source(path, tags, config, target, op_libraries)
+        source = ModelSource(path, tags, config, target, op_libraries)
 
         def load(job: Job) -> Session:
             return cls._adopt(source.open(job, workers._pool, "session").runtime, workers, check_shapes)
@@ -252,7 +253,7 @@ class Request:
         check_shapes: bool,
     ) -> None:
         graph = runtime.graph
-        fed = [fed_output(graph, feed) for feed in feeds]
+        fed = [fed_output(graph._store, feed) for feed in feeds]
         fetched = [graph._element(fetch, "The fetch") for fetch in fetches]
         run = [graph._element(target, "The target") for target in targets]
         run += [element for element in fetched if isinstance(element, Operation)]
@@ -270,19 +271,6 @@ class Request:
         for position in self._gaps:
             results.insert(position, None)
         return rebuild(iter(results))
-
-
-def fed_output(graph: Graph, reference: Any) -> Output:
-    """The tensor to feed. An operation stands for its only output."""
-    element = graph._element(reference, "The feed")
-    if isinstance(element, Output):
-        return element
-    if len(element.outputs) != 1:
-        raise InvalidArgumentError(
-            f"The feed {element.name!r} is an operation with {len(element.outputs)} outputs. "
-            f"Name one, as in '{element.name}:0'."
-        )
-    return element.outputs[0]
 
 
 class _PositionalEndpoint(Endpoint):
@@ -311,7 +299,7 @@ class _PositionalEndpoint(Endpoint):
         graph, names = self.plan.runtime.graph, self.plan.feed_names
 
         def position(reference: Any) -> int:
-            name = fed_output(graph, reference).name
+            name = fed_output(graph._store, reference).name
             if name not in names:
                 raise InvalidArgumentError(f"Batching names {name!r}, but the feeds are {listing(names)}.")
             return names.index(name)

@@ -1,3 +1,4 @@
+import os
 import pickle
 import sys
 
@@ -6,6 +7,17 @@ import pytest
 import aiotf
 from aiotf.testing import assert_no_leaks
 from tests.support import run_tensorflow
+
+# No s3:// or gs:// URL in a test may reach a real store, or a cloud's metadata address. These endpoints have no host,
+# so a client fails before it connects, unless a fixture gives it a server on loopback.
+os.environ.update(
+    AWS_ENDPOINT_URL="none",
+    AWS_EC2_METADATA_DISABLED="true",
+    STORAGE_EMULATOR_HOST="http://",
+    FSSPEC_GS_TOKEN="anon",
+    NO_GCE_CHECK="true",
+    GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT="false",
+)
 
 
 def pytest_runtest_setup(item):
@@ -73,3 +85,9 @@ async def lone_session(exported_graph, one_worker):
 def awkward(tmp_path_factory):
     """The folder of models that tests/oracles/opening.py makes."""
     return run_tensorflow("opening", tmp_path_factory.mktemp("awkward"))
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory):
+    """The folder of TF1 checkpoints and self-training models that tests/oracles/keeping.py makes."""
+    return run_tensorflow("keeping", tmp_path_factory.mktemp("trained"))

@@ -72,6 +72,11 @@ def parse_graph_def(data: bytes, source: str) -> tuple[Any, list[Any]]:
             return message, nodes
     except (DecodeError, UnicodeDecodeError):
         pass
+    if source.endswith(".meta"):
+        raise InvalidArgumentError(
+            f"Cannot import {source}: it is a TF1 checkpoint's meta graph, not a GraphDef. Open it with "
+            "Model.from_graph, whose `session` has the graph with its variables restored."
+        )
     if _TEXT_FORMAT.match(data[:4096]):
         raise InvalidArgumentError(
             f"Cannot import {source}: it is a GraphDef in text format, and only the binary one is read. "

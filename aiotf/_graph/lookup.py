@@ -74,3 +74,16 @@ def require_own(store: Store, found: _Element, role: str) -> _Element:
             "Return it from the function that made it."
         )
     raise InvalidArgumentError(f"{role}, {found.name!r}, belongs to another graph.")
+
+
+def fed_output(store: Store, reference: Any) -> Output:
+    """The tensor to feed. An operation stands for its only output."""
+    found = element(store, reference, "The feed")
+    if isinstance(found, Output):
+        return found
+    if len(found.outputs) != 1:
+        raise InvalidArgumentError(
+            f"The feed {found.name!r} is an operation with {len(found.outputs)} outputs. "
+            f"Name one, as in '{found.name}:0'."
+        )
+    return found.outputs[0]

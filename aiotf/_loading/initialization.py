@@ -13,6 +13,7 @@ from google.protobuf.message import DecodeError
 from aiotf._core.job import Job
 from aiotf._graph.graph import Graph
 from aiotf._graph.operation import Operation
+from aiotf._loading.checkpoint_files import variables_beside
 from aiotf._session.native_session import NativeSession
 from aiotf._session.plan import RunPlan
 from aiotf._util.checks import is_file
@@ -21,26 +22,50 @@ from aiotf._values.dtypes import DType
 from aiotf.errors import DataLossError, Error
 
 INIT_SIGNATURE = "__saved_model_init_op"
+MAIN_OP_COLLECTIONS = ("saved_model_main_op", "legacy_init_op")
+# The name scope of the nodes that restore a model which has no saver. They are not the model's, and are never saved.
+RESTORE_SCOPE = "aiotf_restore"
 
 _logger = logging.getLogger("aiotf")
-_MAIN_OP_COLLECTIONS = ("saved_model_main_op", "legacy_init_op")
 
 
 def initialize(job: Job, runtime: NativeSession, meta_graph: Any, folder: Path) -> list[str]:
-    """Finish a load. Returns the names of the operations that have given variables and tables their values."""
-    graph, checkpoint = runtime.graph, folder / "variables" / "variables"
+    """Finish a SavedModel's load. Returns the names of the operations that gave variables and tables their values."""
     if meta_graph.HasField("saver_def"):
-        done = [meta_graph.saver_def.restore_op_name]
-    elif is_file(checkpoint.with_suffix(".index")):
-        done = _add_restore_ops(graph, _variables(graph, meta_graph, "variables"), checkpoint)
-        run_targets(job, runtime, done, {})
+        done = [meta_graph.saver_def.restore_op_name]  # which the C loader has run
+    elif is_file(folder / "variables" / "variables.index"):
+        done = _restore_without_saver(job, runtime, meta_graph, folder / "variables" / "variables")
     else:
         done = []
     if main_op := _main_op(meta_graph):
-        return [*done, *main_op]  # which the C loader has run
-    local = [variable.initializer_name for variable in _variables(graph, meta_graph, "local_variables")]
-    initializers = [*local, *_collection(meta_graph, "table_initializer").node_list.value]
-    return [*done, *_run_initializers(job, runtime, initializers, _asset_paths(graph, meta_graph, folder))]
+        return [*done, *main_op]  # which the C loader has run too
+    paths = {tensor: folder / "assets" / name for tensor, name in asset_files(runtime.graph, meta_graph).items()}
+    return [*done, *_initialize_locals(job, runtime, meta_graph, paths)]
+
+
+def restore_checkpoint(job: Job, runtime: NativeSession, meta_graph: Any, meta_file: Path) -> list[str]:
+    """As `initialize`, for the graph of a TF1 checkpoint."""
+    graph, saver = runtime.graph, meta_graph.saver_def
+    done = []
+    if saver.restore_op_name and saver.restore_op_name in graph:
+        run_targets(job, runtime, [saver.restore_op_name], {saver.filename_tensor_name: variables_beside(meta_file)})
+        done = [saver.restore_op_name]
+    elif collected_variables(graph, meta_graph, "variables"):
+        done = _restore_without_saver(job, runtime, meta_graph, variables_beside(meta_file))
+    return [*done, *_initialize_locals(job, runtime, meta_graph, {})]
+
+
+def _restore_without_saver(job: Job, runtime: NativeSession, meta_graph: Any, prefix: Path) -> list[str]:
+    names = _add_restore_ops(runtime.graph, collected_variables(runtime.graph, meta_graph, "variables"), prefix)
+    run_targets(job, runtime, names, {})
+    return names
+
+
+def _initialize_locals(job: Job, runtime: NativeSession, meta_graph: Any, assets: Mapping[str, Path]) -> list[str]:
+    """A TF1 checkpoint holds neither tables nor local variables."""
+    local = collected_variables(runtime.graph, meta_graph, "local_variables")
+    tables = _collection(meta_graph, "table_initializer").node_list.value
+    return _run_initializers(job, runtime, [*(variable.initializer_name for variable in local), *tables], assets)
 
 
 def run_targets(job: Job, runtime: NativeSession, names: Iterable[str], paths: Mapping[str, Path]) -> None:
@@ -78,11 +103,12 @@ def _collection(meta_graph: Any, name: str) -> Any:
 def _main_op(meta_graph: Any) -> list[str]:
     if INIT_SIGNATURE in meta_graph.signature_def:
         return [info.name for info in meta_graph.signature_def[INIT_SIGNATURE].outputs.values()]
-    collections = (list(_collection(meta_graph, name).node_list.value) for name in _MAIN_OP_COLLECTIONS)
+    collections = (list(_collection(meta_graph, name).node_list.value) for name in MAIN_OP_COLLECTIONS)
     return next(filter(None, collections), [])
 
 
-def _variables(graph: Graph, meta_graph: Any, collection: str) -> list[Any]:
+def collected_variables(graph: Graph, meta_graph: Any, collection: str) -> list[Any]:
+    """The VariableDefs in one of the meta graph's collections."""
     variables = [_parse(protos.VariableDef, item) for item in _collection(meta_graph, collection).bytes_list.value]
     return [variable for variable in variables if variable.variable_name in graph]
 
@@ -91,17 +117,15 @@ def _parse(message_class: Any, data: bytes) -> Any:
     try:
         return message_class.FromString(data)
     except (DecodeError, UnicodeDecodeError):
-        raise DataLossError("A collection of variables or assets in saved_model.pb cannot be read.") from None
+        raise DataLossError("A collection of variables or assets in the meta graph cannot be read.") from None
 
 
-def _asset_paths(graph: Graph, meta_graph: Any, folder: Path) -> dict[str, Path]:
+def asset_files(graph: Graph, meta_graph: Any) -> dict[str, str]:
+    """For each tensor that a load feeds with the path of an asset, that file's name in the folder `assets`."""
     packed = _collection(meta_graph, "saved_model_assets").any_list.value
     assets = meta_graph.asset_file_def or [_parse(protos.AssetFileDef, _parse(Packed, item).value) for item in packed]
-    return {
-        asset.tensor_info.name: folder / "assets" / asset.filename
-        for asset in assets
-        if ":" in asset.tensor_info.name and asset.tensor_info.name in graph
-    }
+    names = {asset.tensor_info.name: asset.filename for asset in assets}
+    return {tensor: name for tensor, name in names.items() if ":" in tensor and tensor in graph}
 
 
 def _add_restore_ops(graph: Graph, variables: list[Any], checkpoint: Path) -> list[str]:
@@ -116,7 +140,7 @@ def _add_restore_ops(graph: Graph, variables: list[Any], checkpoint: Path) -> li
         extents = ":".join(f"{start},{size}" for start, size in zip(part.var_offset, part.var_shape, strict=False))
         slices.append(" ".join([*map(str, part.full_shape), extents]))
     dtypes = [handle.op.attrs["dtype"] for handle in handles]
-    with graph.name_scope("restore"):
+    with graph.name_scope(RESTORE_SCOPE):
         read = graph.op("RestoreV2", os.fsencode(checkpoint), keys, slices, dtypes=dtypes, device="CPU:0")
         return [
             graph.op("AssignVariableOp", handle, value).name

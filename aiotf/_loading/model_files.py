@@ -8,73 +8,77 @@ from typing import Any
 from google.protobuf.message import DecodeError
 
 from aiotf._graph.importing import SAVED_MODEL_START, parse_graph_def
+from aiotf._loading import keras_files
+from aiotf._loading.checkpoint_files import damaged, meta_file_for, prefix_of, read_meta_file, with_ending
+from aiotf._program import kinds
+from aiotf._program.references import node_of
 from aiotf._util.checks import is_file, is_folder, read_file
 from aiotf._util.messages import listing
 from aiotf._values import protos
-from aiotf.errors import DataLossError, Error, InvalidArgumentError, NotFoundError, UnimplementedError
+from aiotf.errors import Error, InvalidArgumentError, NotFoundError, UnimplementedError
 
-_FILE = "saved_model.pb"
+GRAPH_FILE = "saved_model.pb"
+# What a SavedModel may have besides its graph and its variables. Keras 2 describes its layers in the last.
+SIDE_FILES = ("assets", "assets.extra", "keras_metadata.pb")
+MODEL_PARTS = (GRAPH_FILE, "variables", *SIDE_FILES)
+
 _TEXT_FILE = "saved_model.pbtxt"
-_URL_SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+]+:")
-_KERAS = "a Keras file. Load it with Keras and call model.export(folder)."
 _ARCHIVE = "an archive. Unpack it."
+_FROM_GRAPH = "Open it with Model.from_graph, or with --inputs and --outputs on the command line."
 _OTHER_FORMATS = {
-    **dict.fromkeys((".keras", ".h5", ".hdf5"), _KERAS),
+    **dict.fromkeys(keras_files.SUFFIXES, "a Keras file. Give the path of that file."),
     **dict.fromkeys((".zip", ".gz", ".tgz", ".tar"), _ARCHIVE),
-    ".meta": "the meta graph of a TF1 checkpoint, which names no inputs or outputs. Restore it with "
-    "tf.compat.v1.train.import_meta_graph, and export it with tf.compat.v1.saved_model.simple_save.",
     ".pbtxt": "in text format, and only the binary one is read. Save it with as_text=False.",
     ".tflite": "a TensorFlow Lite model, which needs that runtime.",
 }
+# The names that TF1 gives to the nodes of gradients, optimizers, savers and variables' initializers.
+_TRAINING = re.compile(
+    r"^(save|gradients|Adam|Momentum|RMSProp|GradientDescent)(_\d+)?/|/(Initializer|IsInitialized|Read)/"
+)
+_ONLY_VARIABLES = (
+    "a checkpoint with no .meta file, so it holds variables but no graph. Build the model in TensorFlow, restore it "
+    "and export it, or call Session.restore on a graph that has those variables."
+)
 
 
 def find_folder(path: Path) -> Path:
     """The folder that holds saved_model.pb: `path`, or the highest of the numbered versions in it."""
-    refuse_url(path)
     if is_file(path):
-        if path.name == _FILE:
+        if path.name == GRAPH_FILE:
             return path.parent
         if path.name == _TEXT_FILE:
             raise _text_form(path.parent)
         raise InvalidArgumentError(f"{path} is not a SavedModel but {_what_file_is(path)}")
     if not is_folder(path):
+        if checkpoint := _as_checkpoint(path):
+            raise InvalidArgumentError(f"{path} is not a SavedModel but {checkpoint}")
         raise NotFoundError(f"There is no model at {path}: that path does not exist.")
-    if is_file(path / _FILE):
+    if is_file(path / GRAPH_FILE):
         return path
     children = sorted(path.iterdir())
     versions = [child for child in children if child.name.isdecimal()]
     for folder in *sorted(versions, key=lambda child: int(child.name), reverse=True), path:
         # A version that cannot be read is an error: an older one would be served in its place, unnoticed.
-        if is_file(folder / _FILE):
+        if is_file(folder / GRAPH_FILE):
             return folder
         if is_file(folder / _TEXT_FILE):
             raise _text_form(folder)
     raise NotFoundError(
-        f"There is no model at {path}: it holds neither {_FILE} nor numbered versions.{_hint(children)}"
+        f"There is no model at {path}: it holds neither {GRAPH_FILE} nor numbered versions.{_hint(children)}"
     )
 
 
-def refuse_url(path: Path) -> None:
-    """By now "s3://bucket" has become the local path "<working folder>/s3:/bucket"."""
-    for index, part in enumerate(path.parts):
-        if _URL_SCHEME.fullmatch(part) and not os.path.exists(path):
-            url = f"{part}//{'/'.join(path.parts[index + 1 :])}"
-            raise NotFoundError(f"{url} is a URL, and only local paths are read. Download the model, or mount it.")
-
-
 def read_meta_graph(folder: Path, tags: list[str] | None) -> Any:
-    file = folder / _FILE
+    file = folder / GRAPH_FILE
     data = read_file(file)
     try:
         meta_graphs = protos.SavedModel.FromString(data).meta_graphs
     except (DecodeError, UnicodeDecodeError):
         meta_graphs = ()
     if not meta_graphs or not all(meta_graph.graph_def for meta_graph in meta_graphs):
-        if data.startswith(b"version https://git-lfs"):
-            raise DataLossError(f"{file} is a Git LFS pointer, not the model. Run `git lfs pull`.")
         if frozen := _as_frozen_graph(data):
             raise InvalidArgumentError(f"Despite its name, {file} is not a SavedModel but {frozen}")
-        raise DataLossError(f"{file} is damaged, cut short, or not a SavedModel ({len(data):,} bytes).")
+        raise damaged(file, data, "a SavedModel")
     by_tags = {frozenset(meta_graph.meta_info_def.tags): meta_graph for meta_graph in reversed(meta_graphs)}
     if tags is not None:
         matches = [found for found in by_tags if found == set(tags)]
@@ -94,15 +98,30 @@ def read_meta_graph(folder: Path, tags: list[str] | None) -> Any:
     raise NotFoundError(f"{folder} has no meta graph tagged exactly {sorted(tags)}. Use {choices}.")
 
 
+def advice_for_graph(path: Path) -> str:
+    """Why `Model.from_graph` cannot open a path that has no .meta file. Empty if it may be a GraphDef's."""
+    if is_folder(path):
+        found = sorted(file.name for file in path.glob("*.meta"))
+        return f"{path} is a folder. Give one of its checkpoints: {listing(found)}." if found else ""
+    if path.suffix.lower() in keras_files.SUFFIXES:
+        return f"{path} is a Keras file, which names its own inputs and outputs. Open it with Model.load."
+    is_checkpoint = (prefix_of(path) != path or not is_file(path)) and _as_checkpoint(path)
+    return f"{path} is {_ONLY_VARIABLES}" if is_checkpoint else ""
+
+
 def _text_form(folder: Path) -> Error:
     return UnimplementedError(f"{folder} holds only {_TEXT_FILE}, the text form. Save the model with as_text=False.")
 
 
 def _hint(children: list[Path]) -> str:
-    if models := [child.name for child in children if os.path.isfile(child / _FILE)]:
+    if models := [child.name for child in children if os.path.isfile(child / GRAPH_FILE)]:
         return f" These folders in it are models: {listing(models)}."
     for child in children:
-        if child.suffix in (".pb", *_OTHER_FORMATS) and child.name != "fingerprint.pb" and os.path.isfile(child):
+        if (
+            child.suffix in (".pb", ".meta", *_OTHER_FORMATS)
+            and child.name != "fingerprint.pb"
+            and os.path.isfile(child)
+        ):
             return f" {child.name} in it is {_what_file_is(child)}"
     return ""
 
@@ -113,25 +132,38 @@ def _what_file_is(file: Path) -> str:
     if file.suffix == ".pb":
         data = read_file(file)
         if data.startswith(SAVED_MODEL_START):
-            return f"its graph under another name. Rename it to {_FILE}."
+            return f"its graph under another name. Rename it to {GRAPH_FILE}."
         if frozen := _as_frozen_graph(data):
             return frozen
-    return f"a file. Give the folder that holds {_FILE}."
+    return _as_checkpoint(file) or f"a file. Give the folder that holds {GRAPH_FILE}."
+
+
+def _as_checkpoint(path: Path) -> str:
+    """What to say of it if it is a checkpoint's prefix, or one of its files."""
+    if (meta_file := meta_file_for(path)) and is_file(meta_file):
+        return _as_graph("a TF1 checkpoint, which names no inputs or outputs", read_meta_file(meta_file).graph_def)
+    return _ONLY_VARIABLES if is_file(with_ending(prefix_of(path), ".index")) else ""
 
 
 def _as_frozen_graph(data: bytes) -> str:
+    return _as_graph("a GraphDef, such as a frozen graph", data)
+
+
+def _as_graph(kind: str, graph_def: bytes) -> str:
+    """How to open it, with the likely inputs and outputs. Empty if it is no GraphDef."""
     try:
-        _, nodes = parse_graph_def(data, "the file")
+        _, nodes = parse_graph_def(graph_def, "the file")
     except InvalidArgumentError:
         return ""
-    used = {source.lstrip("^").partition(":")[0] for node in nodes for source in node.input}
-    inputs = [f"{node.name}:0" for node in nodes if node.op == "Placeholder"]
-    ends = [node.name for node in nodes if node.name not in used and node.input]
-    return (
-        ""
-        if not nodes
-        else (
-            "a GraphDef, such as a frozen graph. Open it with Model.from_graph, or with --inputs and --outputs on the "
-            f"command line. Its placeholders: {listing(inputs)}. Its last operations: {listing(ends)}."
-        )
-    )
+    # Without the nodes that train and save, those that nothing takes are the model's results.
+    nodes = [node for node in nodes if not (_TRAINING.search(node.name) or node.op == "NoOp" or kinds.writes(node.op))]
+    used = {node_of(source) for node in nodes for source in node.input}
+    inputs = [f"{node.name}:0" for node in nodes if node.op in ("Placeholder", "PlaceholderWithDefault")]
+    ends = [node.name for node in nodes if node.name not in used and node.input and not _is_read(node)]
+    found = f"Its placeholders: {listing(inputs)}. Its last operations: {listing(ends)}."
+    return f"{kind}. {_FROM_GRAPH} {found}" if nodes else ""
+
+
+def _is_read(node: Any) -> bool:
+    """TF1 gives each variable such a node, whether or not anything uses its value."""
+    return bool(node.op == "Identity" and node.name.endswith("/read"))

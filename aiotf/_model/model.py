@@ -21,7 +21,8 @@ from aiotf._core.wakeup import wait
 from aiotf._graph.graph import Graph
 from aiotf._graph.operation import Operation, Output
 from aiotf._loading.graph_source import GraphSource
-from aiotf._loading.saved_model import Source, Tags
+from aiotf._loading.saved_model import ModelSource, Tags
+from aiotf._loading.urls import require_location
 from aiotf._model.call_info import OnCall, Report, reporter, require_on_call
 from aiotf._model.map import open_map
 from aiotf._model.profile import Profile, profile_run
@@ -32,7 +33,7 @@ from aiotf._model.version import Settings, load_version
 from aiotf._model.warmup import require_warmup
 from aiotf._ops.libraries import OpLibraries
 from aiotf._optimize.optimizer import Precision, require_optimization
-from aiotf._util.checks import require_count, require_path
+from aiotf._util.checks import require_count
 from aiotf._values.dtypes import Array
 from aiotf.errors import DeadlineExceededError
 from aiotf.executor import Executor, executor_or_default
@@ -81,7 +82,7 @@ class Model(Closeable):
             and load time, and frozen weights no longer follow writes through `session`.
         precision: "bfloat16" also runs convolutions and matrix products in that type, and implies `optimize`.
         """
-        source = Source(path, tags, config, target, op_libraries)
+        source = ModelSource(path, tags, config, target, op_libraries)
         optimization = require_optimization(optimize, precision)
         return await cls._open(
             source, executor, batching, warmup, check_shapes, diagnose, optimization, on_call, timeout
@@ -94,6 +95,7 @@ class Model(Closeable):
         *,
         inputs: Mapping[str, str | Output],
         outputs: Mapping[str, str | Output],
+        defaults: Mapping[str, Any] | None = None,
         init: str | Operation | Iterable[str | Operation | Output] = (),
         config: Any = None,
         target: str = "",
@@ -113,7 +115,7 @@ class Model(Closeable):
         graph: a `Graph`, or whatever `Graph.from_graph_def` takes, such as the path of a frozen graph.
         init: operations to run first, in order. The other arguments are those of `load`.
         """
-        source = GraphSource(graph, inputs, outputs, init, config, target, op_libraries)
+        source = GraphSource(graph, inputs, outputs, defaults, init, config, target, op_libraries)
         optimization = require_optimization(optimize, precision)
         return await cls._open(
             source, executor, batching, warmup, check_shapes, diagnose, optimization, on_call, timeout
@@ -122,7 +124,7 @@ class Model(Closeable):
     @classmethod
     async def _open(
         cls,
-        source: Source,
+        source: ModelSource,
         executor: Executor | None,
         batching: Batching | None,
         warmup: Any,
@@ -256,7 +258,7 @@ class Model(Closeable):
         No call fails for it. If it fails or is cancelled before the switch, the old version goes on serving.
         Open sequences keep the old version until the last of them is closed, and this does not wait for that.
         """
-        job = Reload(self._lifetime, None if path is None else require_path("path", path).absolute())
+        job = Reload(self._lifetime, None if path is None else require_location("path", path))
         retired: Lifetime = await wait(job, timeout)
         if not retired.closing:  # it has sequences
             return

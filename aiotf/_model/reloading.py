@@ -15,7 +15,7 @@ from aiotf._core.lock import LOCK
 from aiotf._core.threads import background
 from aiotf._core.wakeup import deadline_error
 from aiotf._model.signature import SignatureEndpoint
-from aiotf._model.version import Settings, Version, load_version
+from aiotf._model.version import LoadedVersion, Settings, load_version
 from aiotf.errors import ClosedError
 
 _logger = logging.getLogger("aiotf")
@@ -24,7 +24,7 @@ _logger = logging.getLogger("aiotf")
 class Versions(Lifetime):
     """Its children are the version that serves and those that still drain. Its own jobs are reloads."""
 
-    def __init__(self, first: Version, settings: Settings) -> None:
+    def __init__(self, first: LoadedVersion, settings: Settings) -> None:
         super().__init__(first.lifetime.label, free=lambda: None)
         self.current = first
         self.settings = settings

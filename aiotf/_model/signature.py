@@ -16,6 +16,7 @@ from aiotf._calls.call import Endpoint
 from aiotf._calls.stats import Recorder
 from aiotf._core.job import Job
 from aiotf._graph.graph import Graph
+from aiotf._graph.lookup import fed_output
 from aiotf._graph.operation import Output
 from aiotf._model.tables import is_tabular, table_inputs
 from aiotf._session.native_session import NativeSession
@@ -24,7 +25,6 @@ from aiotf._util.messages import listing, shape_text, suggestion
 from aiotf._values.dtypes import Array, DType, Shape
 from aiotf._values.tensors import array_from_proto
 from aiotf.errors import InvalidArgumentError
-from aiotf.session import fed_output
 
 _RAGGED = 3  # TypeSpecProto.TypeSpecClass
 _SPARSE = 1
@@ -54,7 +54,7 @@ def read_signature(graph: Graph, signature_def: Any) -> Signature:
         found = {}
         for outer in sorted(infos):
             for name, tensor_name in components(outer, infos[outer]):
-                tensor = fed_output(graph, tensor_name)
+                tensor = fed_output(graph._store, tensor_name)
                 default = array_from_proto(defaults[name], f"The default of {name!r}") if name in defaults else None
                 if default is not None:
                     default.flags.writeable = False

@@ -14,7 +14,7 @@ from aiotf._calls.stats import Recorder
 from aiotf._core.job import Job
 from aiotf._loading.diagnosis import SignatureCheck
 from aiotf._loading.initialization import INIT_SIGNATURE
-from aiotf._loading.saved_model import Opened, Source, aborted_on_failure
+from aiotf._loading.saved_model import ModelSource, Opened, aborted_on_failure
 from aiotf._model.examples import subject_for
 from aiotf._model.kernels import check_kernels
 from aiotf._model.signature import Signature, SignatureEndpoint, components, read_signature
@@ -45,19 +45,21 @@ class Settings:
     optimization: Precision | None
 
 
-def load_version(job: Job, source: Source, settings: Settings, replacing: "Version | None" = None) -> "Version":
+def load_version(
+    job: Job, source: ModelSource, settings: Settings, replacing: "LoadedVersion | None" = None
+) -> "LoadedVersion":
     """On a worker. The caller must close the version's lifetime."""
     start = monotonic()
     opened = source.open(job, settings.executor._pool, "model")
     with aborted_on_failure(opened.runtime):
-        version = Version(job, opened, source, settings)
+        version = LoadedVersion(job, opened, source, settings)
         if replacing is not None:
             version.require_fit_to_replace(replacing)
         _logger.info("Loaded %s in %.2f s.", version.folder, monotonic() - start)
         if settings.optimization is not None:
-            samples = samples_by_signature(settings.warmup, version.folder, version.endpoint)
+            samples = samples_by_signature(settings.warmup, opened.files, version.endpoint)
             version.optimize(job, settings.optimization, {name: samples.get(name, []) for name in version.runnable})
-        warm_up(job, settings.warmup, version.folder, version.endpoint, version.runnable)
+        warm_up(job, settings.warmup, version.folder, opened.files, version.endpoint, version.runnable)
     return version
 
 
@@ -67,8 +69,8 @@ def _default_among(names: list[str]) -> str:
     return next((name for name in _DEFAULT_SIGNATURES if name in names), _DEFAULT_SIGNATURES[0])
 
 
-class Version:
-    def __init__(self, job: Job, opened: Opened, source: Source, settings: Settings) -> None:
+class LoadedVersion:
+    def __init__(self, job: Job, opened: Opened, source: ModelSource, settings: Settings) -> None:
         runtime, meta_graph = opened.runtime, opened.meta_graph
         self.source = source
         self.folder = opened.folder
@@ -147,7 +149,7 @@ class Version:
     def runnable(self) -> list[str]:
         return [name for name in self._names if name in self._endpoints]
 
-    def require_fit_to_replace(self, old: "Version") -> None:
+    def require_fit_to_replace(self, old: "LoadedVersion") -> None:
         """A signature may be dropped on purpose, but not broken, and one must be left."""
         for name in old.runnable:
             if name in self._problems:

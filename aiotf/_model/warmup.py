@@ -44,15 +44,20 @@ def require_warmup(warmup: Any) -> Warmup:
 
 
 def warm_up(
-    job: Job, warmup: Warmup, folder: Path, find: Callable[[Any], SignatureEndpoint], runnable: list[str]
+    job: Job,
+    warmup: Warmup,
+    folder: Path,
+    files: Path | None,
+    find: Callable[[Any], SignatureEndpoint],
+    runnable: list[str],
 ) -> None:
-    """`find` gives the endpoint of a signature, and `runnable` names those that have one."""
+    """`folder` and `files` are as in `Opened`. `find` gives the endpoint of each signature in `runnable`."""
     start = monotonic()
     if warmup != AUTO:
         samples = [sample if _names_signature(sample) else (None, sample) for sample in warmup]
         count = _run_samples(job, samples, find, f"The warm-up of {folder} failed.")
         what = count and f"the given samples ({count})"
-    elif count := _replay(job, folder / REQUESTS_FILE, find):
+    elif files and (count := _replay(job, files / REQUESTS_FILE, folder / REQUESTS_FILE, find)):
         what = f"its recorded requests ({count})"
     else:
         names = [name for name in runnable if _run_made_input(job, find(name), folder)]
@@ -62,13 +67,14 @@ def warm_up(
 
 
 def samples_by_signature(
-    warmup: Warmup, folder: Path, find: Callable[[Any], SignatureEndpoint]
+    warmup: Warmup, files: Path | None, find: Callable[[Any], SignatureEndpoint]
 ) -> dict[str, list[Any]]:
     """The given samples, or else the first recorded requests. It is for `warm_up` to report what is wrong with them."""
     given = [] if warmup == AUTO else [sample if _names_signature(sample) else (None, sample) for sample in warmup]
     found: dict[str, list[Any]] = {}
     with contextlib.suppress(Error):
-        for name, inputs in given or islice(recorded_requests(folder / REQUESTS_FILE), _MOST_REQUESTS_AS_SAMPLES):
+        recorded = recorded_requests(files / REQUESTS_FILE) if files else ()
+        for name, inputs in given or islice(recorded, _MOST_REQUESTS_AS_SAMPLES):
             found.setdefault(find(name).name, []).append(inputs)
     return found
 
@@ -95,10 +101,10 @@ def _names_signature(sample: Any) -> bool:
     return isinstance(sample, tuple) and len(sample) == 2 and isinstance(sample[0], str)
 
 
-def _replay(job: Job, file: Path, find: Callable[[Any], SignatureEndpoint]) -> int:
+def _replay(job: Job, file: Path, known_as: Path, find: Callable[[Any], SignatureEndpoint]) -> int:
     if not os.path.lexists(file):
         return 0
-    failure = f"The warm-up from {file} failed: mend or remove that file, or turn the warm-up off."
+    failure = f"The warm-up from {known_as} failed: mend or remove that file, or turn the warm-up off."
     return _run_samples(job, recorded_requests(file), find, failure)
 
 

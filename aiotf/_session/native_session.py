@@ -46,6 +46,7 @@ class NativeSession:
         self.pointer = 0
         self.plans: dict[Any, Any] = {}
         self.lock = threading.RLock()
+        self.when_freed = contextlib.ExitStack()  # for what must last as long as a run may
         self._graph = graph
         self._target = c_string("target", target)
         self._handle: Handle | None = None
@@ -208,6 +209,7 @@ class NativeSession:
             self._handle.free()
         self.plans.clear()
         self._graph = None
+        self.when_freed.close()
         defer(release_free_memory)  # after the graph, whose finalizer has just deferred freeing it
 
 

@@ -102,6 +102,8 @@ SCHEMA: dict[str, dict[str, tuple[int, str]]] = {
     "CompositeTensor": {"type_spec": (1, "TypeSpecProto"), "components": (2, "repeated TensorInfo")},
     "TensorInfo": {
         "name": (1, "oneof string"),
+        "dtype": (2, "int32"),
+        "tensor_shape": (3, "TensorShapeProto"),
         "coo_sparse": (4, "oneof CooSparse"),
         "composite_tensor": (5, "oneof CompositeTensor"),
     },
@@ -112,7 +114,12 @@ SCHEMA: dict[str, dict[str, tuple[int, str]]] = {
         "defaults": (4, "map TensorProto"),
     },
     "MetaInfoDef": {"tags": (4, "repeated string"), "tensorflow_version": (5, "string")},
-    "SaverDef": {"restore_op_name": (3, "string")},
+    "SaverDef": {
+        "filename_tensor_name": (1, "string"),
+        "save_tensor_name": (2, "string"),
+        "restore_op_name": (3, "string"),
+        "version": (7, "int32"),
+    },
     "SaveSliceInfoDef": {
         "full_name": (1, "string"),
         "full_shape": (2, "repeated int64"),
@@ -122,7 +129,9 @@ SCHEMA: dict[str, dict[str, tuple[int, str]]] = {
     "VariableDef": {
         "variable_name": (1, "string"),
         "initializer_name": (2, "string"),
+        "snapshot_name": (3, "string"),
         "save_slice_info_def": (4, "SaveSliceInfoDef"),
+        "is_resource": (5, "bool"),
     },
     "AssetFileDef": {"tensor_info": (1, "TensorInfo"), "filename": (2, "string")},
     "NodeList": {"value": (1, "repeated string")},
@@ -135,8 +144,9 @@ SCHEMA: dict[str, dict[str, tuple[int, str]]] = {
         "collection_def": (4, "map CollectionDef"),
         "signature_def": (5, "map SignatureDef"),
         "asset_file_def": (6, "repeated AssetFileDef"),
+        "object_graph_def": (7, "bytes"),
     },
-    "SavedModel": {"meta_graphs": (2, "repeated MetaGraphDef")},
+    "SavedModel": {"saved_model_schema_version": (1, "int64"), "meta_graphs": (2, "repeated MetaGraphDef")},
     "GPUOptions": {"allow_growth": (4, "bool")},
     "RewriterConfig": {
         "function_optimization": (10, "int32"),

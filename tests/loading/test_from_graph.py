@@ -99,7 +99,7 @@ async def test_mistakes_are_refused_at_load(awkward, anyio_backend):
         (awkward / "cudnn.pb", "uses CudnnRNNV3, which has no kernel"),
         (awkward / "plain", "is a SavedModel"),
         (unknown_op, "lacks: Muz.*op_libraries"),
-        ("gs://bucket/frozen.pb", "is a URL"),
+        ("hdfs://cluster/frozen.pb", "is a URL"),
         (None, "must be serialized bytes"),
     ]:
         with pytest.raises(aiotf.Error, match=cause):

@@ -96,21 +96,18 @@ async def test_what_is_not_a_saved_model_gets_a_true_message(awkward, tmp_path):
         ("frozen/graph.pb", "cudnn.pb"),
         ("misnamed/saved_model.pb", "cudnn.pb"),
         ("renamed/model.pb", "plain/saved_model.pb"),
-        ("checkpoint/model.ckpt.meta", "cudnn.pb"),
         ("versions/1/saved_model.pb", "plain/saved_model.pb"),
         ("versions/2/saved_model.pbtxt", "cudnn.pb"),
     ]:
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(awkward / source, tmp_path / name)
     for path, cause in [
-        ("s3://bucket/models/1", "^s3://bucket/models/1 is a URL"),
-        ("gs://bucket", "^gs://bucket is a URL"),
+        ("hdfs://cluster/models/1", "^hdfs://cluster/models/1 is a URL, and only s3:// and gs://"),
+        ("s3://", "names no bucket"),
         (tmp_path / "frozen/graph.pb", "Model.from_graph.*placeholders: 'x:0'.*last operations: 'y'"),
         (tmp_path / "frozen", "graph.pb in it is a GraphDef"),
         (tmp_path / "misnamed", "Despite its name.*Model.from_graph"),
         (tmp_path / "renamed/model.pb", "Rename it"),
-        (tmp_path / "checkpoint/model.ckpt.meta", "TF1 checkpoint.*simple_save"),
-        (tmp_path / "checkpoint", "TF1 checkpoint"),
         (tmp_path / "versions", "2 holds only saved_model.pbtxt"),
         (tmp_path / ("long" * 100), "Cannot read|does not exist"),
     ]:

@@ -8,7 +8,7 @@ from aiotf._calls.batching import Batching
 from aiotf._model.sequences.batcher import StepBatcher
 from aiotf._model.sequences.endpoint import StepEndpoint
 from aiotf._model.signature import SignatureEndpoint, TensorSpec
-from aiotf._model.version import Version
+from aiotf._model.version import LoadedVersion
 from aiotf._util.messages import listing, shape_text, suggestion
 from aiotf.errors import InvalidArgumentError
 
@@ -24,7 +24,7 @@ def require_state(state: Any) -> dict[str, str]:
 class StateMap:
     """The sequences of a version that have equal `state=` share one, and so their steps can share batches."""
 
-    def __init__(self, version: Version, state: dict[str, str], batching: Batching | None) -> None:
+    def __init__(self, version: LoadedVersion, state: dict[str, str], batching: Batching | None) -> None:
         signatures = [version.endpoint(name) for name in version.runnable]
         for input_name, output_name in state.items():
             _require_names(signatures, input_name, output_name)

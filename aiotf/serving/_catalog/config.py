@@ -24,6 +24,7 @@ class LoadOptions(TypedDict, total=False):
     tags: str | Iterable[str] | None
     inputs: Mapping[str, str | Output]
     outputs: Mapping[str, str | Output]
+    defaults: Mapping[str, Any] | None
     init: str | Operation | Iterable[str | Operation | Output]
     config: Any
     target: str

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from aiotf._core.job import Job
-from aiotf._graph.analysis import RunElements, ancestors, read_program
+from aiotf._graph.analysis import ancestors, read_program
 from aiotf._graph.hidden_nodes import add_nodes, operation_named
 from aiotf._graph.nodes import add_node
 from aiotf._graph.operation import Operation, Output
@@ -47,6 +47,10 @@ def read_variables(job: Job, runtime: NativeSession, names: Sequence[str]) -> li
     def read(variable: Operation) -> Output:
         if variable.type != "VarHandleOp":
             return variable.outputs[0]
+        # A SavedModel has a read of each variable already, and a new node would make the session rebuild its graph.
+        for user in variable.outputs[0].consumers:
+            if user.type == "ReadVariableOp" and not user.control_inputs:
+                return user.outputs[0]
         with store.lock:
             name = store.names.unique(f"{HIDDEN_PREFIX}read/{variable.name}")
             return add_node(store, "ReadVariableOp", name, variable.outputs, {"dtype": dtype}).outputs[0]
@@ -64,18 +68,23 @@ class Installed:
     def __init__(self, job: Job, runtime: NativeSession, draft: Draft, stored: set[str]) -> None:
         self._runtime, self._stored = runtime, stored
         self._prefix = f"{HIDDEN_PREFIX}optimized_{next(_scope_numbers)}/"
+        self.shared_bytes = 0  # of the weights that the session held already
         self._new_weights: dict[str, tuple[Array, Value, Node, Node]] = {}
         for node in draft.own_nodes():
             if node.op == "Const" and "value" not in node.attrs:
                 self._store_constant(draft, node.output)
         extras = [node for _, _, *nodes in self._new_weights.values() for node in nodes]
         self._add([node for node in draft.nodes(extras) if not node.is_shared and node is not draft.caller], draft)
-        self.elements = RunElements(
+        self.plan = RunPlan(
+            runtime,
             list(map(self._output, draft.feeds)),
             list(map(self._output, draft.fetches)),
             list(map(self._operation, draft.caller.waits)),
         )
         self._destroyers = {name: self._operation(weight[3]) for name, weight in self._new_weights.items()}
+        # This adds the copies that make a run stoppable. A session rebuilds its whole graph at the first run after any
+        # addition, so they come before the run that stores the weights.
+        self.plan._prepare()
         if self._new_weights:
             arrays, feeds, assignments, _ = zip(*self._new_weights.values(), strict=True)
             plan = RunPlan(runtime, list(map(self._output, feeds)), [], list(map(self._operation, assignments)))
@@ -98,7 +107,9 @@ class Installed:
             return
         name = f"aiotf_weights/{hashlib.sha256(array.data).hexdigest()}/{'x'.join(map(str, array.shape))}"
         handle = draft.add("VarHandleOp", dtype=dtype, shape=array.shape, shared_name=name)
-        if name not in self._stored and name not in self._new_weights:
+        if name in self._stored:
+            self.shared_bytes += array.nbytes
+        elif name not in self._new_weights:
             fed = feed = draft.add("Placeholder", dtype=array.dtype)
             if dtype == DType.bfloat16:  # which `array` has as the bits of uint16
                 fed = draft.add("Bitcast", feed, type=dtype)

@@ -1,8 +1,7 @@
 """Gives a version's signatures optimized plans, where those can be made and answer as the plain ones do."""
 
-import contextlib
 import logging
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -18,12 +17,13 @@ from aiotf._optimize.passes.check_magnitudes import check_magnitudes
 from aiotf._optimize.passes.check_sizes import check_sizes
 from aiotf._optimize.passes.freeze import freezing
 from aiotf._optimize.passes.onednn_kernels import use_onednn_kernels
-from aiotf._optimize.pipeline import FLATTENING, FOLDING, fingerprint
+from aiotf._optimize.pipeline import BEFORE_FREEZING, FLATTENING, FOLDING
 from aiotf._optimize.plan import OptimizedPlan
 from aiotf._optimize.reading import read_draft
 from aiotf._optimize.rules import PassFailed, run_passes
 from aiotf._optimize.trials import Offer, faster_offers
-from aiotf._program.kinds import VARIABLES
+from aiotf._optimize.twins import fingerprint
+from aiotf._program.kinds import VARIABLES, is_random
 from aiotf._program.writes import storage_of, written_variables
 from aiotf._session.native_session import NativeSession
 from aiotf._session.plan import RunPlan
@@ -56,8 +56,10 @@ class Subject(NamedTuple):
     name: str
     endpoint: Endpoint
     outputs: dict[str, str]  # the name of each output's tensor
-    samples: Sequence[Callable[[], Example]]  # each runs the plain signature on an input that the user gave
-    made_example: Callable[[], Example]
+    has_samples: bool
+    # Each step runs the plain signature. The second raises an `Error`, which says why, when it has no more.
+    given_examples: Iterator[Example]
+    made_examples: Iterator[Example]
 
 
 class _StaysPlain(Exception):
@@ -133,19 +135,17 @@ class Optimizer:
             frozen_bytes.extend(array.nbytes for array in arrays)
             return arrays
 
-        is_changed = bool(set(run_passes(draft, [freezing(written, read), *FOLDING])) - {"check_claims"})
-        if not is_changed and not any(node.op in KERNELS for node in draft.nodes()):
+        changed_by = run_passes(draft, [*BEFORE_FREEZING, freezing(written, read), *FOLDING])
+        if set(changed_by) <= {"check_claims"} and not any(node.op in KERNELS for node in draft.nodes()):
             raise _StaysPlain(_NOTHING_TO_DO)
         # The twins also share the plain plan to fall back on. It is the one that the examples have made warm.
-        first = next((twin for twin in twins if twin.samples), twins[0])
+        first = next((twin for twin in twins if twin.has_samples), twins[0])
         plain, examples = first.endpoint.plan, self._examples(first, twins)
-        sample = examples[0][0]
-        kernels = self._name_kernels(draft, sample)
+        kernels = self._name_kernels(draft, examples[0][0])
         installed = Installed(job, runtime, draft, self._stored)
-        fast = RunPlan(runtime, *installed.elements)
-        plan = OptimizedPlan(plain, fast)
+        plan = OptimizedPlan(plain, installed.plan)
         try:
-            worst = self._compare(fast, examples, first)
+            worst, sample = self._compare(installed.plan, examples, first)
             gains = measure(job, self._budget, plain, plan, sample)
             if gains.is_slower:
                 self._faultless.add(cause := f"it was no faster when optimized {kernels}: {gains}")
@@ -158,9 +158,10 @@ class Optimizer:
             twin.endpoint.plan = plan
             if self._precision == "bfloat16":
                 twin.endpoint.rounding = _BFLOAT16_ROUNDING
+        shared = f" ({installed.shared_bytes / 1e6:,.1f} MB shared with another)" if installed.shared_bytes else ""
         self._done.append(
-            f"Optimized {listing(twin.name for twin in twins)} {kernels}: froze {sum(frozen_bytes) / 1e6:,.1f} MB, "
-            f"outputs moved by {worst:.1g} of their range, and {gains}."
+            f"Optimized {listing(twin.name for twin in twins)} {kernels}: froze {sum(frozen_bytes) / 1e6:,.1f} MB"
+            f"{shared}, outputs moved by {worst:.1g} of their range, and {gains}."
         )
 
     def _name_kernels(self, draft: Draft, sample: list[Array]) -> str:
@@ -182,23 +183,41 @@ class Optimizer:
         return chosen
 
     def _examples(self, first: Subject, twins: list[Subject]) -> list[Example]:
-        examples = []
-        for run in [run for twin in twins for run in twin.samples]:
-            with contextlib.suppress(Error):  # which is for the warm-up to report
-                examples.append(run())
         try:
-            return examples or [first.made_example()]
+            examples = [example for twin in twins for example in twin.given_examples] or [next(first.made_examples)]
         except Error as error:
             raise _StaysPlain(f"it needs a sample in warmup= to be checked on ({_first_line(error)})") from None
+        plain = first.endpoint.plan
+        if random_ops := sorted(filter(is_random, plain.traits().op_types)):
+            # A copy of a seeded op would repeat the draws that the original has made, and so pass for exact.
+            feeds, results = examples[0]
+            if any(difference(*pair, "float32") for pair in zip(results, plain.run(self._job, feeds), strict=True)):
+                raise _StaysPlain(f"its op {random_ops[0]} makes its answers random, so they cannot be checked")
+        return examples
 
-    def _compare(self, plan: RunPlan, examples: list[Example], subject: Subject) -> float:
-        worst = 0.0
-        for feeds, results in examples:
-            for name, plain, optimized in zip(subject.outputs, results, plan.run(self._job, feeds), strict=True):
-                worst = max(worst, difference(plain, optimized, self._precision))
-                if worst > TOLERANCES[self._precision]:
-                    raise _StaysPlain(f"its output {name!r} differed when optimized, by {worst:.1g} of its range")
-        return worst
+    def _compare(self, fast: RunPlan, examples: list[Example], subject: Subject) -> tuple[float, list[Array]]:
+        """The largest difference, and the first feeds that `fast` answered.
+
+        An example may fail a check in the run, as a row of padding or a waveform that is too short can. If all of
+        them do, made inputs take their place.
+        """
+        worst, answered, failure, tolerance = 0.0, list[list[Array]](), "", TOLERANCES[self._precision]
+        while not answered:
+            for feeds, results in examples:
+                try:
+                    answers = fast.run(self._job, feeds)
+                except Error as error:
+                    failure = failure or self._cause(error)
+                    continue
+                answered.append(feeds)
+                for name, plain, optimized in zip(subject.outputs, results, answers, strict=True):
+                    if (worst := max(worst, difference(plain, optimized, self._precision))) > tolerance:
+                        raise _StaysPlain(f"its output {name!r} differed when optimized, by {worst:.1g} of its range")
+            try:
+                examples = [] if answered else [next(subject.made_examples)]
+            except (Error, StopIteration):
+                raise _StaysPlain(failure) from None
+        return worst, answered[0]
 
     def _cause(self, error: Exception) -> str:
         """No graph is refused for being one that the passes cannot handle."""

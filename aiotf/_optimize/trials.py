@@ -21,7 +21,7 @@ from aiotf._optimize.measuring import Budget
 from aiotf._optimize.nodes import Node, Value
 from aiotf._optimize.shapes import Shapes
 from aiotf._session.native_session import NativeSession
-from aiotf._session.plan import RunOptions, RunPlan
+from aiotf._session.plan import RunOptions
 from aiotf._session.step import INLINE
 from aiotf._session.trace import RunMetadata
 from aiotf._util.toposort import needs_first
@@ -85,7 +85,7 @@ class _Trial(NamedTuple):
     def of(cls, offer: Offer, sizes: Shapes, rows: int) -> "_Trial":
         """A size that depends on values is taken to be the sample's rows on the first axis, and 32 on any other."""
         product, weights = offer.product, np.asarray(offer.product.inputs[1].constant)
-        channels = weights.shape[-1 if product.attr("transpose_b") else -2]
+        channels = offer.x.size(-1) or weights.shape[-1 if product.attr("transpose_b") else -2]
         found = sizes.prove(offer.x) or (None,) * weights.ndim
         shape = (found[0] or max(rows, 1), *(size or 32 for size in found[1:-1]), channels)
         work = math.prod(shape[:-1]) * weights.size // math.prod(product.attr("strides", ()))
@@ -110,7 +110,7 @@ def _time(job: Job, runtime: NativeSession, trials: Sequence[_Trial]) -> list[tu
     best = [math.inf] * len(results)
     scratch = NativeSession(graph, runtime.pool, None, "", "trial of kernels")
     try:
-        plan = RunPlan(scratch, *Installed(job, scratch, bench, set()).elements)
+        plan = Installed(job, scratch, bench, set()).plan
         for _ in range(_ROUNDS + 1):
             options = RunOptions(protos.RunOptions(trace_level=_SOFTWARE_TRACE, inter_op_thread_pool=INLINE), True)
             plan.run(job, feeds, options)

@@ -17,7 +17,6 @@ from aiotf._optimize.installing import Installed, read_with_shapes
 from aiotf._optimize.plan import OptimizedPlan
 from aiotf._optimize.reading import read_draft
 from aiotf._optimize.rules import run_passes
-from aiotf._session.plan import RunPlan
 
 IMAGE, ANY_IMAGE, SEQUENCE, ROW = (None, 8, 8, 4), (None, None, None, 4), (None, None, 6), (None, 6)
 checks_reasons = True  # tests/optimize/count_guards.py turns it off, so that a guard counts only for what it prevents
@@ -127,7 +126,7 @@ def rewritten(passes, build, *shapes, inputs=None, share=1e-4, runs=True, inspec
 
     def compare(endpoint, job):
         plain = endpoint.plan
-        fast = RunPlan(plain.runtime, *Installed(job, plain.runtime, draft, set()).elements)
+        fast = Installed(job, plain.runtime, draft, set()).plan
         for arrays in random_inputs(shapes) if inputs is None else inputs:
             arrays = [np.asarray(x, np.float32) for x in (arrays if isinstance(arrays, list) else [arrays])]
             expected = answer_of(plain, job, arrays)

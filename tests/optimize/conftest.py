@@ -1,3 +1,5 @@
+import logging
+
 import pytest
 
 from aiotf._optimize import measuring, rules, trials
@@ -18,3 +20,16 @@ def untimed(monkeypatch):
     """What the optimizer chooses must not depend on the machine's load. So every layer gets oneDNN's kernel."""
     monkeypatch.setattr(measuring, "SHARE_OF_LOAD", 0)
     monkeypatch.setattr(trials, "_LEAST_WORK_UNTRIED", 0)
+
+
+@pytest.fixture
+def log(caplog):
+    """Returns the level and text of the one line that was logged."""
+    caplog.set_level(logging.INFO, "aiotf")
+
+    def line():
+        (record,) = (record for record in caplog.records if record.module == "optimizer")
+        assert "\n" not in record.message
+        return record.levelname, record.message
+
+    return line

@@ -1,7 +1,6 @@
-"""`optimize=` and `precision=` on whole models. tests/rewrite tries the passes one by one."""
+"""`optimize=` and `precision=` on whole models. tests/optimize/passes tries the passes one by one."""
 
-import logging
-import shutil
+import contextlib
 
 import anyio
 import numpy as np
@@ -12,122 +11,169 @@ from aiotf._model.made_inputs import made_inputs
 from aiotf._model.optimize_loaded import optimize_loaded
 from aiotf._optimize import optimizer as optimization
 from aiotf._optimize.answers import difference
+from aiotf._optimize.onednn import onednn_kernels_pay
 from aiotf.errors import DeadlineExceededError, InvalidArgumentError
 from tests.stopping.test_models import cancel_in_tensorflow, failed_a_check
 from tests.stopping.test_models import outcomes as outcomes
-from tests.support import needs_shared_models, run_python, run_tensorflow
-from tests.support.optimizing import assert_close, is_optimized
-from tests.support.optimizing import small_answers as small_answers
-from tests.support.optimizing import small_networks as small_networks
-from tests.support.paths import SHARED_MODELS
+from tests.support import needs_shared_models, run_python
+from tests.support.optimizing import assert_close, is_optimized, ops_run_by
+from tests.support.passes import ANY_IMAGE, IMAGE, ROW, Builder
+from tests.support.paths import ROOT, SHARED_MODELS
 
 pytestmark = pytest.mark.anyio
 
 
-@pytest.fixture
-def anyio_backend():
-    return "asyncio"
+DIGITS = ROOT / "examples/digits_model"
 
 
-@pytest.fixture
-def log(caplog):
-    """Returns the level and text of the one line that was logged."""
-    caplog.set_level(logging.INFO, "aiotf")
+@contextlib.asynccontextmanager
+async def both(build, shape=ROW, **settings):
+    """The plain model and the optimized one."""
+    g = Builder()
+    x = g.graph.placeholder("float32", shape)
+    ends = {"inputs": {"x": x}, "outputs": {"y": build(g, x)}, "init": g.initializers}
+    async with (
+        await aiotf.Model.from_graph(g.graph, **ends, check_shapes=settings.get("check_shapes", True)) as plain,
+        await aiotf.Model.from_graph(g.graph, **ends, **{"optimize": True, **settings}) as model,
+    ):
+        yield plain, model
 
-    def line():
-        (record,) = (record for record in caplog.records if record.module == "optimizer")
-        assert "\n" not in record.message
-        return record.levelname, record.message
 
-    return line
+def dense(g, x):
+    weights = g.ReadVariableOp(g.variable(g.random.normal(size=(6, 5)), "weights"), dtype="float32")
+    return g.Relu(g.norm(g.MatMul(x, weights)))
 
 
-async def test_training_still_changes_what_is_predicted(small_networks, log):
-    async with await aiotf.Model.load(small_networks / "trainable", optimize=True) as model:
+def normal(*shape):
+    return np.random.default_rng(0).normal(size=shape).astype(np.float32)
+
+
+async def assert_alike(plain, model, x):
+    assert_close(await model.predict(x), await plain.predict(x))
+
+
+@pytest.mark.everywhere
+async def test_a_saved_model_keeps_its_answers_and_shows_its_graph_as_saved(log):
+    async with await aiotf.Model.load(DIGITS) as plain, await aiotf.Model.load(DIGITS, optimize=True) as model:
         assert is_optimized(model)
-        assert (await model.predict([[1, 2]]))["y"].tolist() == [[2, 4]]  # so the load has not trained
-        await model.predict([[1, 2]], signature="train")
-        assert (await model.predict([[1, 2]]))["y"].tolist() == [[113, 115]]
-    level, line = log()
-    assert level == "INFO"
-    assert "Optimized 'serving_default' in float32" in line
-    assert "Left 'train' as saved, since its op Assign" in line
-
-
-async def test_a_table_of_embeddings_is_not_frozen(small_networks, log):
-    await (await aiotf.Model.load(small_networks / "text", optimize=True)).aclose()
-    assert "froze 0.2 MB" in log()[1]  # of 0.6
-
-
-async def test_the_two_signatures_of_a_keras_export_share_their_weights(small_networks, small_answers, log):
-    x, expected = small_answers["keras"][1]
-    async with await aiotf.Model.load(small_networks / "keras", optimize=True) as model:
-        assert_close(await model.predict(x, signature="serve"), expected)
-    assert "Optimized 'serve', 'serving_default' in" in log()[1]
-
-
-async def test_the_session_shows_the_graph_as_saved(small_networks):
-    path = small_networks / "batch_norm"
-    async with await aiotf.Model.load(path) as plain, await aiotf.Model.load(path, optimize=True) as model:
+        await assert_alike(plain, model, np.load(ROOT / "examples/digits.npz")["pixels"][:9])
         assert model.signatures == plain.signatures
         assert [op.name for op in model.session.graph] == [op.name for op in plain.session.graph]
         assert b"optimized" not in model.session.graph.to_graph_def()
+    assert log()[0] == "INFO"
 
 
-async def test_an_assertion_still_fails(small_networks):
-    async with await aiotf.Model.load(small_networks / "assertion", optimize=True) as model:
+async def test_an_error_is_the_plain_models():
+    async with both(lambda g, x: g.Identity(dense(g, x), control_inputs=[g.assertion(x)])) as (_, model):
+        assert is_optimized(model)
         with pytest.raises(InvalidArgumentError, match="too large") as failure:
             await model.predict([[200] * 6])
     assert "aiotf_internal" not in str(failure.value)
 
 
-@pytest.mark.parametrize("has_sample", [False, True])
-async def test_a_wrong_pass_is_caught(small_networks, small_answers, log, monkeypatch, has_sample):
+@pytest.mark.parametrize("warmup", [None, normal(1, 8, 8, 4)])
+async def test_a_wrong_pass_is_caught(log, monkeypatch, warmup):
     def flip_a_filter(draft):
         (weights,) = (node.inputs[1] for node in draft.nodes() if node.op == "Conv2D")
         draft.replace(weights, draft.constant(weights.constant[:, :, ::-1]))  # which an image of ones would not show
 
     monkeypatch.setattr(optimization, "FOLDING", [*optimization.FOLDING, flip_a_filter])
-    x, expected = small_answers["batch_norm"][1]
-    warmup = x if has_sample else None
-    async with await aiotf.Model.load(small_networks / "batch_norm", optimize=True, warmup=warmup) as model:
-        assert_close(await model.predict(x), expected)
+    async with both(lambda g, x: g.norm(g.conv(x)), IMAGE, warmup=warmup) as models:
+        await assert_alike(*models, normal(2, 8, 8, 4))
     assert log()[0] == "WARNING"
     assert "its output 'y' differed" in log()[1]
 
 
-async def test_a_pass_that_fails_leaves_the_model_as_saved(small_networks, small_answers, log, monkeypatch):
+async def test_a_pass_that_fails_is_named_and_leaves_the_model_as_saved(log, monkeypatch):
     def stumble(draft):
         raise KeyError("unforeseen")
 
     monkeypatch.setattr(optimization, "FOLDING", [stumble])
-    x, expected = small_answers["dense"][1]
-    async with await aiotf.Model.load(small_networks / "dense", optimize=True) as model:
-        assert_close(await model.predict(x), expected)
+    async with both(dense) as models:
+        await assert_alike(*models, normal(2, 6))
     assert "the pass stumble failed" in log()[1]
     assert "(KeyError" in log()[1]
 
 
-async def test_random_answers_cannot_be_checked(small_networks):
-    async with await aiotf.Model.load(small_networks / "noise", optimize=True) as model:
+async def test_random_answers_cannot_be_checked_even_with_a_seed(log):
+    def build(g, x):
+        return dense(g, x) + g.RandomUniform([5], dtype="float32", seed=1, seed2=2)
+
+    async with both(build, warmup=normal(1, 6)) as (_, model):
         assert not is_optimized(model)
+    assert "its op RandomUniform makes its answers random" in log()[1]
 
 
-async def test_a_model_that_refuses_made_input_needs_a_sample(small_networks, log):
-    path = small_networks / "fussy"
-    async with await aiotf.Model.load(path, optimize=True) as model:
+def fussy(g, x):
+    return g.Identity(dense(g, x), control_inputs=[g.assertion(x + 100.0)])
+
+
+async def test_a_model_that_refuses_made_input_needs_a_sample(log):
+    async with both(fussy) as (plain, model):
         assert not is_optimized(model)
-    assert "needs a sample in warmup=" in log()[1]
-    async with await aiotf.Model.load(path, optimize=True, warmup=-np.ones((2, 6))) as model:
+        assert "needs a sample in warmup=" in log()[1]
+        await optimize_loaded(plain, None, [np.ones((2, 6)), {"absent": 1}, -np.ones((2, 6))], "float32")
+        assert is_optimized(plain)
+    async with both(fussy, warmup=-np.ones((2, 6))) as (_, model):
         assert is_optimized(model)
     for bad in np.ones((2, 6)), [("absent", {})]:
         with pytest.raises(InvalidArgumentError, match="The warm-up"):
-            await aiotf.Model.load(path, optimize=True, warmup=bad)
+            async with both(fussy, warmup=bad):
+                pass
 
 
-async def test_without_bfloat16_the_log_says_why(small_networks, log, monkeypatch):
+async def test_a_sample_that_the_plain_signature_must_answer_is_no_obstacle():
+    async with both(dense, warmup=np.full((1, 6), np.nan)) as (_, model):
+        assert is_optimized(model)
+
+
+@pytest.mark.parametrize(("shape", "window"), [((None, None, 1), 400), ((None,), 20_000)])
+async def test_made_inputs_are_long_enough_for_audio(shape, window):
+    def build(g, x):
+        waveform = g.Reshape(x, [1, 1, -1, 1])
+        return g.norm(g.conv(waveform, strides=[1, window], padding="VALID", weights=g.w(1, window, 1, 2)))
+
+    async with both(build, shape, warmup="auto") as (_, model):
+        assert is_optimized(model)
+
+
+async def test_unchecked_shapes_lose_no_rewrite_and_act_as_in_the_plain_model():
+    def build(g, x):
+        return g.norm(g.conv(g.depthwise(g.pad(x, 0, 1), strides=2, padding="VALID")))
+
+    async with both(build, (None, 8, 8, 1), check_shapes=False) as (plain, model):
+        assert not {"Pad", "Mul"} & ops_run_by(model)
+        for size in 8, 9:  # Padding that is SAME for the one is not for the other.
+            await assert_alike(plain, model, normal(2, size, size, 1))
+        for either in plain, model:
+            with pytest.raises(InvalidArgumentError):
+                await either.predict(normal(1, 8, 8, 4))
+
+
+@pytest.mark.parametrize("spelling", ["keras", "fused", "centred"])
+async def test_a_batch_norm_over_raw_features(spelling):
+    random = np.random.default_rng(0)
+    x, weights = np.float32(random.normal(1e5, 30, (64, 1, 1, 24))), np.float32(random.normal(size=(24, 16)))
+    mean, variance = (np.float32(statistic(x[:, 0, 0] @ weights, 0)) for statistic in (np.mean, np.var))
+
+    def build(g, x):
+        w, m, v = (
+            g.ReadVariableOp(g.variable(value, name), dtype="float32")
+            for name, value in {"w": weights[None, None], "m": mean, "v": variance}.items()
+        )
+        y, scale = g.conv(x, weights=w), g.Rsqrt(v + 1e-3)
+        if spelling == "fused":
+            return g.FusedBatchNormV3(y, g.w(16), g.w(16), m, v, is_training=False)[0]
+        return y * scale + (g.w(16) - m * scale) if spelling == "keras" else (y - m) * scale
+
+    async with both(build, (None, 1, 1, 24)) as (plain, model):
+        assert is_optimized(model)
+        assert_close(await model.predict(x), await plain.predict(x), 1e-5)
+
+
+async def test_without_bfloat16_the_log_says_why(log, monkeypatch):
     monkeypatch.setattr(optimization, "cpu_has_bfloat16", lambda: False)
-    async with await aiotf.Model.load(small_networks / "dense", precision="bfloat16") as model:
+    async with both(dense, optimize=False, precision="bfloat16") as (_, model):
         assert is_optimized(model)
     assert log()[0] == "WARNING"
     assert "Not in bfloat16, since the CPU lacks" in log()[1]
@@ -135,21 +181,73 @@ async def test_without_bfloat16_the_log_says_why(small_networks, log, monkeypatc
 
 
 @pytest.mark.parametrize("settings", [{"optimize": "no"}, {"precision": "float16"}, {"precision": ["bfloat16"]}])
-async def test_bad_settings(small_networks, settings):
+async def test_bad_settings(settings):
     with pytest.raises(InvalidArgumentError, match=f"{next(iter(settings))} must be"):
-        await aiotf.Model.load(small_networks / "dense", **settings)
+        await aiotf.Model.load(DIGITS, **settings)
 
 
-async def test_batching_and_reload(small_networks, small_answers, tmp_path):
-    shutil.copytree(small_networks / "residual", tmp_path / "1")
-    async with await aiotf.Model.load(tmp_path, optimize=True, batching=aiotf.Batching(4), warmup="auto") as model:
-        for name in "residual", "strides":
-            x, expected = small_answers[name][2]
+async def test_batching_and_reload():
+    x = normal(9, 8, 8, 4)
+    settings = {"batching": aiotf.Batching(4), "warmup": "auto"}
+    async with both(lambda g, x: g.Relu(x + g.norm(g.conv(x))), ANY_IMAGE, **settings) as (plain, model):
+        for _ in range(2):
             async with model.map(row[None] for row in x) as results:
-                assert_close({"y": np.concatenate([result["y"] async for result in results])}, expected)
+                assert_close({"y": np.concatenate([result["y"] async for result in results])}, await plain.predict(x))
             assert is_optimized(model)
-            shutil.copytree(small_networks / "strides", tmp_path / "2", dirs_exist_ok=True)
             await model.reload()
+
+
+async def test_a_nan_in_a_batch_is_not_taken_for_rows_that_mix():
+    """Its batch runs on the plain plan, whose answers may be far from those in bfloat16. Here they are made to be."""
+    x = normal(3, 6)
+    async with both(dense) as (_, model):
+        graph = model.session.graph
+        await model.session.run(graph.op("AssignAddVariableOp", graph["weights:0"], np.ones((6, 5), np.float32)))
+        x[1] = np.nan
+        assert await model.can_batch(x)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("optimize", ["", "yes"])
+def test_runs_at_once_share_no_kernel_that_adds_a_residual(optimize):
+    """oneDNN's convolution corrupts the heap then, though not on every try. So the sums are also counted."""
+    if not onednn_kernels_pay():
+        pytest.skip("this machine does not run oneDNN's kernels")
+    source = """
+        import asyncio, sys, numpy as np, aiotf
+        from aiotf._optimize import measuring, trials
+        from tests.support.passes import IMAGE, Builder
+
+        measuring.SHARE_OF_LOAD = trials._LEAST_WORK_UNTRIED = 0
+        g = Builder()
+        image = g.graph.placeholder("float32", IMAGE)
+        # Each residual is still needed after its sum, so a fused kernel would have to copy it.
+        x, shared, skips = g.conv(image), g.w(3, 3, 4, 4) / 9.0, []
+        for weights in g.w(3, 3, 4, 4) / 9.0, shared, shared:
+            skips.append(x)
+            x = g.BiasAdd(g.conv(x, weights=weights), g.w(4)) + x
+        volume = g.Conv3D(g.ExpandDims(x, 1), g.w(1, 1, 1, 4, 4), strides=[1] * 5, padding="SAME")
+        x = g.Conv3D(volume, g.w(1, 1, 1, 4, 4), strides=[1] * 5, padding="SAME") + g.w(4) + volume
+        ends = {"inputs": {"x": image}, "outputs": {"y": g.ConcatV2([g.Sum(x, 1), g.Sum(volume, 1), *skips], 3)}}
+
+        async def main():
+            images = [np.random.default_rng(rows).random((rows, 8, 8, 4), "f") for rows in (1, 2, 3, 4)]
+            async with aiotf.Executor(workers=4) as executor:
+                settings = {"optimize": bool(sys.argv[1]), "executor": executor}
+                async with await aiotf.Model.from_graph(g.graph, **ends, **settings) as model:
+                    ops = [op.type for op in (await model.profile(images[0])).ops]
+                    assert ops.count("AddV2") >= 4, ops
+
+                    async def repeat(x, expected):
+                        for _ in range(100):
+                            np.testing.assert_allclose((await model.predict(x))["y"], expected, atol=1e-3)
+
+                    pairs = [(x, (await model.predict(x))["y"]) for x in images]
+                    await asyncio.gather(*(repeat(*pair) for pair in 2 * pairs))
+
+        asyncio.run(main())
+    """
+    run_python(source, optimize, TF_ENABLE_ONEDNN_OPTS="1")
 
 
 def scaled_product(graph, x):
@@ -237,15 +335,7 @@ def test_how_answers_are_compared(plain, optimized, expected):
     assert difference(np.array(plain), np.array(optimized), "float32") == pytest.approx(expected)
 
 
-def test_the_command_line(small_networks, small_answers, tmp_path):
-    x, expected = small_answers["dense"][2]
-    np.save(tmp_path / "x.npy", x)
-    source = "import logging, aiotf._cli; logging.basicConfig(level='INFO'); raise SystemExit(aiotf._cli.main())"
-    arguments = ["predict", small_networks / "dense", tmp_path / "x.npy", "-o", tmp_path / "y.npy", "--optimize"]
-    assert "Optimized 'serving_default'" in run_python(source, *arguments).stderr
-    assert_close({"y": np.load(tmp_path / "y.npy")}, expected)
-
-
+@pytest.mark.slow
 @needs_shared_models
 @pytest.mark.parametrize("file", sorted(SHARED_MODELS.rglob("saved_model.pb")), ids=lambda file: file.parts[-3])
 async def test_other_projects_models(file, log):
@@ -278,22 +368,3 @@ async def test_another_projects_graph_def():
         assert is_optimized(model)
         expected = await model.session.run("add:0", {"x:0": [1, 2, 3]})
         assert_close(await model.predict([1, 2, 3]), {"y": expected})
-
-
-@pytest.mark.slow
-async def test_keras_applications(tmp_path):
-    answers = sorted(run_tensorflow("applications", tmp_path).glob("*.npz"))
-    assert len(answers) == 6
-    for file in answers:
-        with np.load(file) as arrays:
-            x, y = arrays["x"], arrays["y"]
-        assert np.abs(y[0] - y[1]).max() > 0.01 * np.ptp(y), "the answer must depend on the image"
-        async with await aiotf.Model.load(file.with_suffix(""), optimize=True, warmup=x[:1]) as model:
-            assert is_optimized(model), file.stem
-            assert_close(await model.predict(x), {"output_0": y})
-
-
-async def test_a_loaded_model_is_optimized_on_the_samples_that_it_accepts(small_networks):
-    async with await aiotf.Model.load(small_networks / "fussy") as model:
-        await optimize_loaded(model, None, [np.ones((2, 6)), {"absent": 1}, -np.ones((2, 6))], "float32")
-        assert is_optimized(model)

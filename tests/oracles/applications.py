@@ -9,14 +9,7 @@ import tensorflow as tf
 
 from benchmarks.models import calibrate
 
-SIZES = {
-    "MobileNet": 64,
-    "MobileNetV2": 64,
-    "MobileNetV3Small": 64,
-    "ResNet50": 64,
-    "EfficientNetB0": 64,
-    "Xception": 71,
-}
+SIZES = {"MobileNetV3Small": 64, "ResNet50": 64, "EfficientNetB0": 64}
 
 if __name__ == "__main__":
     folder, random = Path(sys.argv[1]), np.random.default_rng(0)

@@ -1,4 +1,4 @@
-"""Small models that each try one optimizing pass, with TensorFlow's own answers for several inputs."""
+"""Small models for the optimizer, as TensorFlow and Keras spell them, with their own answers for several inputs."""
 
 import pickle
 import sys
@@ -21,7 +21,7 @@ def inputs_for(shape):
     return [random.normal(size=size).astype(np.float32) for size in sizes]
 
 
-def case(shape, run=True):
+def case(shape):
     """Export `function(x, w)`, in which each call of `w(*shape)` is a variable of its own."""
 
     def export(function):
@@ -46,10 +46,9 @@ def case(shape, run=True):
 
         signature = serve.get_concrete_function(tf.TensorSpec(shape, name="x"))
         tf.saved_model.save(module, str(FOLDER / function.__name__), signatures=signature)
-        if run:
-            answers[function.__name__] = [
-                (x, {name: y.numpy() for name, y in signature(x=x).items()}) for x in inputs_for(shape)
-            ]
+        answers[function.__name__] = [
+            (x, {name: y.numpy() for name, y in signature(x=x).items()}) for x in inputs_for(shape)
+        ]
 
     return export
 
@@ -68,47 +67,13 @@ def fused_norm(x, w, training=False):
     return v1.nn.fused_batch_norm(x, w(4), w(4), *statistics, is_training=training)
 
 
-def pad(x, before, after):
-    return tf.pad(x, [[0, 0], [before, after], [before, after], [0, 0]])
-
-
 def block(x, w, size=3):
     return tf.nn.relu(x + norm(conv(tf.nn.relu(norm(conv(x, w, size), w)), w, 1), w))
-
-
-@case(IMAGE)
-def batch_norm(x, w):
-    return tf.nn.relu6(norm(tf.nn.bias_add(conv(x, w, out=300), w(300)), w))
-
-
-@case(IMAGE)
-def fused_batch_norm(x, w):
-    return tf.nn.leaky_relu(fused_norm(conv(x, w, dilations=[1, 1, 1, 1]), w)[0], 0.3)
-
-
-@case(IMAGE)
-def arithmetic(x, w):
-    return tf.nn.elu((w(1, 1, 1, 4) - conv(x, w) / w(4, low=0.5)) * 3.0 - w(1))
-
-
-@case(IMAGE)
-def depthwise(x, w):
-    return norm(tf.nn.depthwise_conv2d(x, w(3, 3, 4, 2), [1, 1, 1, 1], "SAME"), w)
 
 
 @case(SEQUENCE)
 def one_dimension(x, w):
     return tf.nn.relu(norm(tf.nn.conv1d(x, w(3, 6, 5), 1, "SAME"), w))
-
-
-@case((None, 4, 4, 4, 2))
-def three_dimensions(x, w):
-    return norm(tf.nn.conv3d(x, w(2, 2, 2, 2, 3), [1] * 5, "VALID"), w)
-
-
-@case(ROW)
-def dense(x, w):
-    return norm(tf.matmul(tf.nn.relu(norm(x @ w(6, 600), w)), w(6, 600), transpose_b=True), w)
 
 
 @case(IMAGE)
@@ -132,137 +97,8 @@ def hard_swish(x, w):
 
 
 @case(IMAGE)
-def two_consumers(x, w):
-    y = conv(x, w)
-    return y * w(4) + tf.nn.relu(y)
-
-
-@case(IMAGE)
-def fetched_intermediate(x, w):
-    y = conv(x, w)
-    return {"before": y, "after": y * w(4)}
-
-
-@case(IMAGE)
-def fetched_before_activation(x, w):
-    y = conv(x, w) + w(4)
-    return {"before": y, "after": tf.nn.relu(y)}
-
-
-@case(IMAGE)
-def shared_weights(x, w):
-    weights = w(3, 3, 4, 4)
-    return tf.nn.conv2d(tf.nn.conv2d(x, weights, 1, "SAME") * w(4), weights, 1, "SAME")
-
-
-@case((None, 4, 4, 4), run=False)
-def channels_first(x, w):
-    """As wide as it is deep, so the scale along its width looks like one for each channel."""
-    return tf.nn.conv2d(x, w(3, 3, 4, 4), 1, "SAME", data_format="NCHW") * w(4)
-
-
-@case(IMAGE)
-def grouped(x, w):
-    return tf.nn.conv2d(x, w(3, 3, 2, 6), 1, "SAME") * w(6)
-
-
-@case(IMAGE)
-def transposed(x, w):
-    return tf.nn.conv2d_transpose(x, w(3, 3, 4, 4), [tf.shape(x)[0], 16, 16, 4], 2) * w(4)
-
-
-@case(IMAGE)
-def scale_by_column(x, w):
-    return conv(x, w, out=8) * w(8, 1)
-
-
-@case(ROW)
-def scale_that_adds_an_axis(x, w):
-    return (x @ w(6, 5)) * w(1, 1, 5)
-
-
-@case(ROW)
-def scale_that_widens(x, w):
-    return (x @ w(6, 1)) * w(5)
-
-
-@case(ROW)
-def divided_by_product(x, w):
-    return w(5) / (tf.abs(x) @ w(6, 5, low=0.5))
-
-
-@case(IMAGE)
-def training_batch_norm(x, w):
-    return fused_norm(conv(x, w), w, training=True)[0]
-
-
-@case(IMAGE)
-def padded(x, w):
-    x = conv(pad(x, 2, 1), w, padding="VALID")
-    return tf.nn.depthwise_conv2d(pad(x, 1, 1), w(3, 3, 4, 1), [1, 2, 2, 1], "VALID")
-
-
-@case(IMAGE)
-def padded_unlike_same(x, w):
-    return norm(tf.nn.depthwise_conv2d(pad(x, 1, 1), w(3, 3, 4, 1), [1, 2, 2, 1], "VALID"), w)
-
-
-@case((None, None, None, 4), run=False)
-def padded_for_a_claimed_size(x, w):
-    """As Keras 2 does to the input of a model that was built for one size. Nothing checks the claim."""
-    x = tf.abs(x)
-    x.set_shape(IMAGE)
-    return tf.nn.depthwise_conv2d(pad(x, 0, 1), w(3, 3, 4, 1), [1, 2, 2, 1], "VALID") * w(4)
-
-
-@case(IMAGE)
-def padded_past_the_window(x, w):
-    return conv(pad(x, 3, 3), w, padding="VALID")
-
-
-@case(IMAGE)
 def residual(x, w):
     return block(block(x, w), w)
-
-
-@case(IMAGE)
-def sum_of_convolutions(x, w):
-    return tf.nn.relu(norm(conv(x, w), w) + norm(conv(x, w, 1), w))
-
-
-@case(IMAGE)
-def residuals_of_every_kind(x, w):
-    """Each residual is still needed after its sum, so a fused kernel would have to copy it."""
-    x, shared = conv(x, w), w(3, 3, 4, 4) / 9
-    skips = []
-    for weights in w(3, 3, 4, 4) / 9, shared, shared:
-        skips.append(x)
-        x = tf.nn.bias_add(tf.nn.conv2d(x, weights, 1, "SAME"), w(4)) + x
-    volume = tf.nn.conv3d(x[:, None], w(1, 1, 1, 4, 4), [1] * 5, "SAME")
-    x = tf.nn.conv3d(volume, w(1, 1, 1, 4, 4), [1] * 5, "SAME") + w(4) + volume
-    return tf.concat([x[:, 0], volume[:, 0], *skips], 3)
-
-
-@case(IMAGE)
-def residual_that_broadcasts(x, w):
-    return conv(x[:1], w) + w(4) + x
-
-
-@case(IMAGE)
-def strides(x, w):
-    x = block(x, w)
-    return conv(x, w, 1, strides=2) + conv(x, w, 1, strides=2, padding="VALID")
-
-
-@case((None, None, None, 4))
-def strides_on_any_size(x, w):
-    return conv(block(x, w, size=2), w, 1, strides=[3, 2])
-
-
-@case(IMAGE)
-def strides_with_another_reader(x, w):
-    x = block(x, w)
-    return {"small": conv(x, w, 1, strides=2), "whole": x}
 
 
 @case(SEQUENCE)
@@ -270,16 +106,6 @@ def projections(x, w):
     heads = (tf.einsum("abc,cde->abde", x, w(6, 2, 3)) + w(2, 3)) * 0.5
     merged = tf.nn.bias_add(tf.einsum("abcd,cde->abe", heads, w(2, 3, 6)), w(6))
     return tf.matmul(tf.einsum("...a,ab->...b", merged, w(6, 5)), w(4, 5), adjoint_b=True) * w(4)
-
-
-@case((None, 6, 6))
-def other_einsums(x, w):
-    return tf.einsum("abc,bc->abc", x, w(6, 6)) + tf.einsum("abc,dc->abd", x, w(6, 6))
-
-
-@case((None, 5, 6))
-def offset_by_position(x, w):
-    return x @ w(6, 5) + w(5, 1)
 
 
 @case(SEQUENCE)
@@ -294,20 +120,6 @@ def layer_norms(x, w):
     x = tf.nn.batch_normalization(x, mean, variance, w(6), w(6), 1e-3)
     mean, variance = keras.ops.moments(x, [-1], keepdims=True)
     return (x - mean) * (tf.math.rsqrt(variance + 1e-12) * w(1, 1, 6)) + w(1, 1, 6)
-
-
-@case(ROW)
-def layer_norm_that_loses_digits(x, w):
-    x = x + 300.0
-    mean = tf.reduce_mean(x, 1, keepdims=True)
-    variance = tf.reduce_mean(tf.square(x), 1, keepdims=True) - tf.square(mean)
-    return (x - mean) * (tf.math.rsqrt(variance + 0.1) * w(6)) + w(6)
-
-
-@case((None, 6, 6))
-def norm_over_another_axis(x, w):
-    mean, variance = tf.nn.moments(x, [1], keepdims=True)
-    return tf.nn.batch_normalization(x, mean, variance, w(6), w(6), 1e-3)
 
 
 @case(ROW)
@@ -338,17 +150,6 @@ def assertion(x, w):
         tf.debugging.assert_less(x, 100.0, message="too large")
 
     require_small(x)
-    return (x @ w(6, 5)) * w(5)
-
-
-@case(ROW, run=False)
-def noise(x, w):
-    return x @ w(6, 5) + tf.random.normal([5])
-
-
-@case(ROW, run=False)
-def fussy(x, w):
-    tf.debugging.assert_less(x, 0.0)
     return (x @ w(6, 5)) * w(5)
 
 
@@ -422,7 +223,48 @@ def write_keras():
     model.export(str(FOLDER / "keras"), verbose=False, input_signature=[tf.TensorSpec(SEQUENCE, name="x")])
 
 
+def write_padded_text():
+    """Keras makes a NaN of a row of padding. The second model's dropout has a seed that each run moves on."""
+    layers = keras.layers
+    x = keras.Input((None,), dtype="int32", name="x")
+    embedded = layers.Embedding(9, 8, mask_zero=True)(x)
+    pooled = layers.GlobalAveragePooling1D()(embedded)
+    convolved = keras.ops.sum(layers.Conv1D(8, 3, activation="relu")(layers.Embedding(9, 8)(x)), 1)
+    keras.Model(x, layers.Dense(2)(layers.Dense(8, activation="relu")(pooled + convolved))).export(
+        str(FOLDER / "padded_text"), verbose=False
+    )
+    seeded = keras.Sequential([keras.Input((5, 6), name="x"), layers.Dense(8), layers.LSTM(4, dropout=0.5)])
+    seeded.export(str(FOLDER / "seeded"), verbose=False)
+    answers["seeded"] = [(rows, {"output_0": seeded(rows).numpy()}) for rows in inputs_for((None, 5, 6))]
+
+
+def write_signatures():
+    """As Hugging Face's two, which differ by a cast, and a third that has their first layer in common."""
+    module = tf.Module()
+    module.weights = table, first, second = [
+        tf.Variable(random.random(shape, np.float32)) for shape in ((9, 500), (500, 500), (500, 2))
+    ]
+
+    def hidden(x):
+        x = tf.cast(x, tf.int32)
+        tf.debugging.assert_less(x, 9)
+        return tf.gather(table, x) @ first * 0.01
+
+    functions = {
+        "serving_default": (lambda x: {"y": hidden(x) @ second}, tf.int32),
+        "int64_serving": (lambda x: {"y": hidden(x) @ second}, tf.int64),
+        "wide": (lambda x: {"y": hidden(x)}, tf.int64),
+    }
+    signatures = {
+        name: tf.function(function, autograph=False).get_concrete_function(tf.TensorSpec([None], dtype, "x"))
+        for name, (function, dtype) in functions.items()
+    }
+    tf.saved_model.save(module, str(FOLDER / "signatures"), signatures=signatures)
+
+
 write_trainable()
+write_padded_text()
+write_signatures()
 write_text()
 write_keras()
 write_tf1()

@@ -1,23 +1,8 @@
 """What the tests of optimized models share."""
 
-import pickle
-
 import numpy as np
-import pytest
 
 from aiotf._optimize.plan import OptimizedPlan
-from tests.support import run_tensorflow
-
-
-@pytest.fixture(scope="session")
-def small_networks(tmp_path_factory):
-    """The folder of the models that tests/oracles/small_networks.py makes."""
-    return run_tensorflow("small_networks", tmp_path_factory.mktemp("small_networks"))
-
-
-@pytest.fixture(scope="session")
-def small_answers(small_networks):
-    return pickle.loads((small_networks / "answers.pickle").read_bytes())
 
 
 def assert_close(found, expected, share=1e-4):

@@ -21,14 +21,20 @@ from aiotf._util.messages import listing
 from aiotf._util.terminal import say
 from aiotf.errors import InvalidArgumentError
 
-SUMMARY = "Run a model on every record of a file, and write the results in order."
+SUMMARY = "Run a model on every record of some files, and write the results in order."
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("source", metavar="INPUT", help="a file, a folder of files, or - for standard input")
+    add("source", metavar="INPUT", nargs="+", help="files, folders of files, or - for standard input")
     add("-o", "--output", help="a .jsonl, .csv, .tsv, .parquet, .npy or .npz file (default: JSON Lines, printed)")
-    add("--format", choices=list(FORMATS), help="of INPUT (default: by its suffix, or else jsonl)")
+    add("--format", choices=list(FORMATS), help="of INPUT, or of the parts in its folder (default: by the suffix)")
+    add("--encoding", type=_encoding, help="of text, such as cp1252 or utf-16 (default: utf-8)")
+    add("--columns", metavar="A,B", type=flag_types.names, help="the names of the columns of a CSV with no header")
+    explanation = "a CSV's decimal mark, . or , (default: . or else, between semicolons, what the numbers show)"
+    add("--decimal", choices=[".", ","], metavar="MARK", help=explanation)
+    explanation = 'whether a cell that starts with " is quoted (default: it is, unless a row of TSV shows otherwise)'
+    add("--quoting", choices=["csv", "none"], help=explanation)
     add("--signature", metavar="NAME", help="default: serving_default, or the only one")
     pairs: dict[str, Any] = {"action": "append", "type": flag_types.assignment, "default": []}
     add("--input", metavar="NAME=A,B", **pairs, help="the columns that feed an input (default: the one of its name)")
@@ -54,7 +60,7 @@ def run(flags: argparse.Namespace) -> int:
         try:
             progress = run_cancelling_on_signals(score)
             job.output.finish()
-        except KeyboardInterrupt:
+        except (KeyboardInterrupt, OSError):
             if job.output.saved_records:
                 say(f"{job.output.saved_records:,} records are saved. Add --resume to continue from there.")
             raise
@@ -94,6 +100,14 @@ def _showing_warnings() -> Iterator[None]:
         yield
     finally:
         logger.removeHandler(handler)
+
+
+def _encoding(name: str) -> str:
+    try:
+        "a".encode(name)
+    except (LookupError, ValueError):
+        raise argparse.ArgumentTypeError(f"{name!r} is not an encoding, such as cp1252 or utf-16") from None
+    return name
 
 
 def _once_each(pairs: list[tuple[str, str]], flag: str) -> dict[str, str]:

@@ -187,9 +187,4 @@ def _cannot_hold(value: Any, dtype: DType) -> str:
 
 
 def _not_a_number(text: str, expected: str = "a number") -> str:
-    if "," in text and not text.strip("0123456789+-,. \xa0\u202f"):
-        return (
-            f"is {brief(text)}, in which the comma may be a decimal comma or set off thousands. "
-            "Save numbers with a decimal point and no other separator"
-        )
     return f"is {brief(text)}, which is not {expected}" if text else EMPTY

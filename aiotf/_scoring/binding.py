@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -41,6 +42,7 @@ class Slot(NamedTuple):
 class FieldBinding(NamedTuple):
     slots: list[Slot]
     as_example: bool
+    absent: list[str]  # The optional inputs or features that no field fills.
 
 
 @dataclass(frozen=True)
@@ -78,8 +80,15 @@ class FieldBinder:
                 f"Pass --input NAME={field}, or another --format."
             ) from None
         if self.inputs[name].dtype is not DType.string:
-            raise InvalidArgumentError(f"{what} can feed only a string, but {name!r} is {self.inputs[name].dtype}.")
+            raise InvalidArgumentError(
+                f"{what} can feed only a string, but {name!r} is {self.inputs[name].dtype}. Pass another --format."
+            )
         return dataclasses.replace(self, chosen={name: [field]}, features={})
+
+    def wants(self, field: str) -> bool:
+        """Whether a field of that name would be used."""
+        names = *self.inputs, *self.features, *self.keep, *itertools.chain(*self.chosen.values())
+        return folded(field) in map(folded, names)
 
     def bind(self, fields: tuple[str, ...]) -> FieldBinding:
         """A field that is named after the input itself holds examples that are already serialized."""
@@ -106,7 +115,8 @@ class FieldBinder:
             slots.append(Slot(name, dtype, shape, as_example and not required, found))
         if wanted and fields and not slots:
             raise _nothing_for(list(wanted), fields)
-        return FieldBinding(slots, as_example)
+        filled = {slot.name for slot in slots}
+        return FieldBinding(slots, as_example, [name for name in wanted if name not in filled])
 
     def inputs_of(self, binding: FieldBinding, values: Columns) -> Columns:
         """One record's inputs, from the values of its slots."""
@@ -133,12 +143,16 @@ class FieldBinder:
         return stack_neighbours(records, self.batch_size)
 
 
+def folded(name: str) -> str:
+    return name.strip().casefold()
+
+
 def find(name: str, fields: Sequence[str], taken: Collection[str] = ()) -> int | None:
     """The field of that name, or else the one that differs only in letter case and outer spaces and is not taken."""
     matches = [index for index, field in enumerate(fields) if field == name]
     if not matches:
-        loose = name.strip().casefold()
-        matches = [i for i, field in enumerate(fields) if field.strip().casefold() == loose and field not in taken]
+        loose = folded(name)
+        matches = [i for i, field in enumerate(fields) if folded(field) == loose and field not in taken]
     if len(matches) > 1:
         raise InvalidArgumentError(f"{brief(name)} could be any of {listing([fields[i] for i in matches])}.")
     return matches[0] if matches else None

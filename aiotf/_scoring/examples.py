@@ -40,6 +40,14 @@ def encode(values: Columns, features: Mapping[str, Feature]) -> bytes:
     return bytes(example.SerializeToString())
 
 
+def names_in(record: bytes) -> set[str]:
+    """The names of its features, or none if it is no example. The model will then say what is wrong with it."""
+    try:
+        return set(protos.Example.FromString(record).features.feature)
+    except DecodeError:
+        return set()
+
+
 def decode(record: bytes) -> dict[str, Any]:
     """Each feature's values: a list, or the value itself if there is just one."""
     try:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import IO
 
 from aiotf import Executor
-from aiotf._platform import lock_file
+from aiotf._platform import IS_WINDOWS, lock_file, sync_folder
 from aiotf._scoring import checkpoint
 from aiotf._scoring.checkpoint import Identity, Progress
 from aiotf._scoring.write import Writer
@@ -30,10 +30,12 @@ class StreamOutput:
         self.is_terminal = file.isatty()
         self.saved_records = 0
 
-    def start(self, writer: Writer, identity: Identity | None, resume: bool) -> Progress:
+    def saved(self, identity: Identity) -> tuple[Progress, int] | None:
+        return None
+
+    def start(self, writer: Writer, identity: Identity | None, progress: Progress) -> None:
         self._convert = writer.convert
         self._spool = self._open_spool() if writer.convert else None
-        return Progress()
 
     async def append(self, data: bytes, threads: Executor) -> None:
         if self._spool:
@@ -79,27 +81,33 @@ class FileOutput:
         except OSError as error:
             error.filename = path
             raise
-        self._has_started = False
+        self._has_started = self._is_complete = False
         self.saved_records = 0
 
-    def start(self, writer: Writer, identity: Identity | None, resume: bool) -> Progress:
-        """Until now, an earlier job's progress is untouched. Without an identity, none will be saved."""
+    def saved(self, identity: Identity) -> tuple[Progress, int] | None:
+        """What an earlier run of this job saved, if anything, and the version of its progress file."""
+        if not self._progress_path.exists():
+            return None
+        progress, version = checkpoint.read(self._progress_path, identity)
+        size = self._partial.seek(0, os.SEEK_END)
+        if size >= progress.bytes:
+            return progress, version
+        if not size and self._target.exists() and self._target.stat().st_size == progress.bytes:
+            return None  # That run was killed just after its partial file had become the output.
+        raise FailedPreconditionError(
+            f"Cannot resume: {self._partial_path} is missing or cut short. Leave out --resume to start over."
+        )
+
+    def start(self, writer: Writer, identity: Identity | None, progress: Progress) -> None:
+        """Goes on from `progress`. Until now, an earlier job's is untouched. Without an identity, none is saved."""
         self._convert, self._identity = writer.convert, identity
-        progress = Progress()
-        if resume and identity and self._progress_path.exists():
-            progress = checkpoint.read(self._progress_path, identity)
-            if self._partial.seek(0, os.SEEK_END) < progress.bytes:
-                raise FailedPreconditionError(
-                    f"Cannot resume: {self._partial_path} is missing or cut short. Leave out --resume to start over."
-                )
-        else:
+        if not progress.records:
             self._progress_path.unlink(missing_ok=True)
         self._has_started = True
         self.saved_records = progress.records
         self._partial.truncate(progress.bytes)
         self._partial.seek(progress.bytes)
         self._copy_mode(self._partial_path, stat.S_IWUSR)  # A later run must be able to write to it.
-        return progress
 
     async def append(self, data: bytes, threads: Executor) -> None:
         _write_all(self._partial.fileno(), data)
@@ -112,25 +120,43 @@ class FileOutput:
             self.saved_records = progress.records
 
     def finish(self) -> None:
+        """The progress is forgotten only once the output is on the disk under its own name."""
         if self._convert:
             with self._replacing(self._target) as file, open(self._partial.fileno(), "rb", closefd=False) as spool:
                 self._convert(spool, file)
-            self._forget()
-            self._partial_path.unlink()
         else:
             os.fsync(self._partial.fileno())
-            self._forget()
-            self._copy_mode(self._partial_path)
-            os.replace(self._partial_path, self._target)
+            mode = self._target.stat().st_mode if self._target.exists() else None
+            self._let_go()
+            try:
+                os.replace(self._partial_path, self._target)
+            except OSError as error:
+                self._is_complete = True
+                cause = f"{error.strerror}. All the results are in {self._partial_path}"
+                raise OSError(error.errno, cause, str(self._target)) from None
+            if mode is not None:
+                self._target.chmod(stat.S_IMODE(mode))
+        with contextlib.suppress(PermissionError):  # A folder that may only be written to cannot be opened.
+            sync_folder(self._target.parent)
+        self._forget()
+        if self._convert:
+            self._let_go()
+            self._partial_path.unlink()
         self._partial.close()
 
     def abandon(self, could_resume: bool) -> None:
-        """Leaves nothing behind, unless there is progress that `--resume` could use."""
+        """Leaves nothing behind, unless there is progress that `--resume` could use, or a finished result."""
         with self._partial, contextlib.suppress(OSError):
             if self._has_started and not could_resume:
                 self._forget()
-            if not self._progress_path.exists():
+            if not self._progress_path.exists() and not self._is_complete:
+                self._let_go()
                 self._partial_path.unlink()
+
+    def _let_go(self) -> None:
+        """Windows can neither rename nor delete an open file. Elsewhere it stays open meanwhile, to keep its lock."""
+        if IS_WINDOWS:
+            self._partial.close()
 
     def _forget(self) -> None:
         self.saved_records = 0

@@ -6,7 +6,6 @@ import contextlib
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import anyio
 
@@ -14,7 +13,7 @@ from aiotf import Error, Executor
 from aiotf._platform import monotonic
 from aiotf._scoring.checkpoint import Progress
 from aiotf._scoring.output import FileOutput, StreamOutput
-from aiotf._scoring.records import Block, Chunk, Columns, Results, RowBatch
+from aiotf._scoring.records import Columns, Results, RowBatch, Work
 from aiotf._scoring.scorer import Scorer
 from aiotf._scoring.write import Writer
 from aiotf._util.terminal import one_line
@@ -29,24 +28,8 @@ _SAVE_SECONDS = 1.0
 ShowProgress = Callable[[int | None], None]
 
 
-class Work(NamedTuple):
-    block: Block
-    start: int  # the records before this one were written by an earlier run
-    total: int | None  # an estimate of the records in the whole input
-
-
-def work_after(chunks: Iterator[Chunk], written: int) -> Iterator[Work]:
-    count = 0
-    for chunk in chunks:
-        count += chunk.size
-        if count > written:
-            start = max(0, written - (count - chunk.size))
-            yield Work(chunk.decode(), start, round(count / chunk.done) if chunk.done else None)
-
-
 @dataclass
 class Pipeline:
-    label: str
     scorer: Scorer
     writer: Writer
     output: StreamOutput | FileOutput
@@ -71,21 +54,20 @@ class Pipeline:
             with anyio.CancelScope() as scope:
                 scope.cancel()  # Otherwise closing would wait for the reader, which a silent pipe may block for ever.
                 await threads.aclose()
-        if self.writer.convert:  # Converting the spool takes a while, and may be interrupted too.
-            self.output.save(self.progress)
+        self.output.save(self.progress)  # Making the output appear may fail, or be interrupted.
 
     async def _prepare(self, work: Iterator[Work]) -> tuple[Work, int, list[RowBatch]] | None:
         """The next block, the position at which the job stops or the block ends, and the calls up to there."""
         found = await self._threads.run(next, work, None)
         if found is None:
             return None
-        block, start, _ = found
+        block, start = found.block, found.start
         stop = len(block) if self.records_errors else min(block.errors, default=len(block))
         batches = [batch.only(slice(bisect.bisect_left(batch.rows, stop))) for batch in block.batches]
         return found, stop, await self.scorer.calls_for([batch for batch in batches if batch.rows], start)
 
     async def _score(self, work: Work, stop: int, calls: list[RowBatch]) -> None:
-        block, start, total = work
+        block, start = work.block, work.start
         failure: type[Error] = InvalidArgumentError
         pending: list[Columns] = []
         size, since = 0, monotonic()
@@ -103,15 +85,16 @@ class Pipeline:
                         stop, failure = rows[0], type(outputs)
                         break
                 if size >= _WRITE_BYTES or monotonic() - since >= _WRITE_SECONDS:
-                    await self._write(block, range(start, rows[-1] + 1), pending, total)
+                    await self._write(work, range(start, rows[-1] + 1), pending)
                     start, pending, size, since = rows[-1] + 1, [], 0, monotonic()
         if start < stop:
-            await self._write(block, range(start, stop), pending, total)
+            await self._write(work, range(start, stop), pending)
         if stop < len(block):
-            raise failure(f"{self.label}, {_describe(block, stop)}")
+            raise failure(_describe(work, stop, names_file=True))
 
-    async def _write(self, block: Block, rows: range, outputs: list[Columns], total: int | None) -> None:
-        errors = {row - rows.start: _describe(block, row) for row in block.errors if row in rows}
+    async def _write(self, work: Work, rows: range, outputs: list[Columns]) -> None:
+        block = work.block
+        errors = {row - rows.start: _describe(work, row, work.is_one_of_many) for row in block.errors if row in rows}
         kept = {name: column[rows.start : rows.stop] for name, column in block.kept.items()}
         data = self.writer.encode(Results(len(rows), kept, outputs, errors))
         await self.output.append(data, self._threads)
@@ -120,12 +103,13 @@ class Pipeline:
         progress.bad_records += len(errors)
         progress.bytes += len(data)
         progress.row_outputs = self.scorer.row_outputs
-        self.show(total)
+        self.show(work.total)
         if monotonic() - self._saved_at >= _SAVE_SECONDS:
             self.output.save(progress)
             self._saved_at = monotonic()
 
 
-def _describe(block: Block, row: int) -> str:
+def _describe(work: Work, row: int, names_file: bool) -> str:
     """A message may have several lines, or quote bytes that are not UTF-8, which no output could hold."""
-    return one_line(f"{block.unit} {block.places[row]}: {block.errors[row]}")
+    block, file = work.block, f"{work.file}, " * names_file
+    return one_line(f"{file}{block.unit} {block.places[row]}: {block.errors[row]}")

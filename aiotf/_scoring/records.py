@@ -48,6 +48,16 @@ class Chunk(NamedTuple):
     decode: Callable[[], Block]
 
 
+class Work(NamedTuple):
+    """A block, with its place in the job."""
+
+    block: Block
+    start: int  # The records before this position were written by an earlier run.
+    total: int | None  # An estimate of the records in the whole input.
+    file: str
+    is_one_of_many: bool  # If so, the output's column of errors names the file too.
+
+
 @dataclass
 class Results:
     """What to write for consecutive records."""

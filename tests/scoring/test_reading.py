@@ -4,7 +4,6 @@ import base64
 import csv
 import datetime
 import decimal
-import gzip
 import io
 import json
 import math
@@ -20,22 +19,12 @@ import pytest
 import aiotf
 from aiotf._scoring.read import delimited
 from tests.support import SHARED_MODELS, needs_shared_models
+from tests.support.command_line import parquet, saved
 
 CLEAN = 'id,name,a,b\n007,"Lee, Ann",1.5,2\n008,Zoë,-3,4e1\n'
 SUMS = [{"id": "007", "name": "Lee, Ann", "sum": 3.5}, {"id": "008", "name": "Zoë", "sum": 37}]
 SEMICOLONS = "id;name;a;b\n007;Lee, Ann;1.5;2\n008;Zoë;-3;4e1\n"
 RECORD = "--on-error", "record"
-
-
-def saved(name, content):
-    data = content.encode() if isinstance(content, str) else content
-    Path(name).write_bytes(gzip.compress(data) if name.lower().endswith(".gz") else data)
-    return name
-
-
-def parquet(name="in.parquet", **columns):
-    pq.write_table(pa.table(columns), name)
-    return name
 
 
 def column(finished, name):
@@ -50,6 +39,9 @@ def column(finished, name):
         ("tabs.tsv", SEMICOLONS.replace(";", "\t")),
         ("tabs.csv", SEMICOLONS.replace(";", "\t")),
         ("semicolons.csv", SEMICOLONS),
+        ("decimal commas.csv", SEMICOLONS.replace("1.5", "1,5")),
+        ("tabs.txt", SEMICOLONS.replace(";", "\t")),
+        ("commas.txt", CLEAN),
         ("windows.csv", "\ufeff" + CLEAN.replace("\n", "\r\n").rstrip()),
         ("mac.csv", CLEAN.replace("\n", "\r")),
         ("empty rows.csv", "\n" + CLEAN.replace("\n", "\n\n  \n,,,\n")),
@@ -65,18 +57,21 @@ def column(finished, name):
     ids=lambda value: value if "\n" not in value and "\r" not in value else "",
 )
 def test_a_file_as_people_save_it_gives_the_same_rows(predict, name, content):
-    assert predict(saved(name, content), "--keep", "id,name") == (SUMS, "")
+    finished = predict(saved(name, content), "--keep", "id,name")
+    line = {"empty rows": 2, "title": 3, "title of a sheet": 3, "wide title": 4, "excel": 2}.get(name[:-4])
+    assert finished.rows == SUMS
+    assert finished.errors.partition("\n")[0] == (f"aiotf: {name}: the header is line {line}." if line else "")
 
 
-def test_format_overrides_the_suffix_and_txt_stays_json_lines(predict):
-    assert column(predict(saved("table.txt", CLEAN), "--format", "csv"), "sum") == [3.5, 37]
-    assert "table.txt, line 1: Expecting value" in predict("table.txt", status=1).errors
+def test_format_overrides_the_suffix(predict):
+    assert column(predict(saved("table.jsonl", CLEAN), "--format", "csv"), "sum") == [3.5, 37]
+    assert "table.jsonl, line 1: Expecting value" in predict("table.jsonl", status=1).errors
 
 
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        ("a;b\n1;2\n1,5;2\n", "in.csv, row 3: The column 'a' is '1,5', in which the comma may be a decimal comma"),
+        ("a;b\n1;2\n1,500;2\n", "in.csv, row 3: The column 'a' is '1,500', in which a comma or a point may be"),
         ("a,b\n1,5,2\n", "row 2: The header has 2 fields, but this row has 3. A value with ',' in it"),
         ("Title\n\na,b\n\n1,\n", "row 5: The column 'b' is empty."),
         ("a,b\n1,n/a\n", "The column 'b' is 'n/a', which is not a number."),
@@ -93,7 +88,7 @@ def test_format_overrides_the_suffix_and_txt_stays_json_lines(predict):
 )
 def test_what_is_wrong_or_ambiguous_in_a_csv_is_named(predict, content, cause):
     errors = predict(saved("in.csv", content), status=1).errors
-    assert (cause in errors, errors.count("\n")) == (True, 1), errors
+    assert (cause in errors, errors.count("\n") - errors.count("the header is line")) == (True, 1), errors
 
 
 @pytest.mark.parametrize("piece_bytes", [7, 100])
@@ -113,7 +108,7 @@ def test_a_stray_quote_spoils_only_its_own_row(predict, monkeypatch, name, piece
     cells = ['"open', "plain", '"closed"', '"two\nlines"', '5" wide', '"open again', 'a "b"', '"last', "end"]
     separator = "," if name == "in.csv" else "\t"
     saved(name, "".join(f"{key}{separator}{cell}\n" for key, cell in [("id", "words"), *enumerate(cells)]))
-    finished = predict(name, "--signature=echo", "--keep=id", *RECORD)
+    finished = predict(name, "--signature=echo", "--keep=id", "--quoting=csv", *RECORD)
     assert column(finished, "id") == list("012345678")
     assert column(finished, "echo") == [None, "plain", "closed", "two\nlines", '5" wide', None, 'a "b"', None, "end"]
     assert finished.rows[5]["error"].startswith("row 7: It opens a quote that is not closed")

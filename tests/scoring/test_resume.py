@@ -18,6 +18,7 @@ import pytest
 from aiotf._scoring import output, pipeline
 from aiotf._scoring.write import lines
 from tests.support import block_until, child_environment
+from tests.support.command_line import parquet, saved
 from tests.support.serving import COMMAND
 
 STORED = Path(__file__).parent / "stored_jobs"
@@ -46,6 +47,15 @@ def content(name):
 
 def hidden_files():
     return sorted(name for name in os.listdir() if name.startswith("."))
+
+
+def restore(folder):
+    """Copies a stored job here, with the times that its progress file expects."""
+    for file in STORED / "double.pb", *(folder.iterdir() if folder == STORED else folder.rglob("*")):
+        if file.is_file():
+            copy = Path(file.name if file.parent == STORED else file.relative_to(folder))
+            copy.parent.mkdir(exist_ok=True)
+            os.utime(shutil.copy(file, copy.with_name(copy.name.replace("out.", ".out."))), ns=(0, 10**18))
 
 
 @pytest.fixture
@@ -98,11 +108,11 @@ def test_resume_refuses_another_job_and_keeps_the_progress(predict, break_off, s
     model = Path(shutil.copytree(samples / "dense", "model"))
     arguments = write_input("in.csv"), *FLAGS, "-o", "out.jsonl", "--resume"
     break_off(*arguments, model=model)
-    saved = {name: Path(name).read_bytes() for name in hidden_files()}
+    before = {name: Path(name).read_bytes() for name in hidden_files()}
 
     def refusal(*flags):
         errors = predict(*arguments, *flags, status=1, model=model).errors
-        assert {name: Path(name).read_bytes() for name in hidden_files()} == saved
+        assert {name: Path(name).read_bytes() for name in hidden_files()} == before
         return errors
 
     assert "--max-batch-size (it was 8) changed" in refusal("--max-batch-size=9")
@@ -118,7 +128,7 @@ def test_resume_refuses_another_job_and_keeps_the_progress(predict, break_off, s
 
 @pytest.mark.parametrize(
     ("name", "damaged", "cause"),
-    [("progress", "{", "is damaged"), ("progress", '{"version": 2}', "later release"), ("partial", "", "cut short")],
+    [("progress", "{", "is damaged"), ("progress", '{"version": 3}', "later release"), ("partial", "", "cut short")],
 )
 def test_resume_refuses_files_that_it_cannot_trust(predict, break_off, name, damaged, cause):
     arguments = write_input("in.csv"), *FLAGS, "-o", "out.jsonl", "--resume"
@@ -127,6 +137,7 @@ def test_resume_refuses_files_that_it_cannot_trust(predict, break_off, name, dam
     assert cause in predict(*arguments, status=1).errors
 
 
+@pytest.mark.posix
 def test_a_job_resumes_over_a_read_only_output_and_keeps_its_mode(predict, break_off):
     Path("out.jsonl").touch(0o400)
     arguments = write_input("in.csv"), *FLAGS, "-o", "out.jsonl", "--resume"
@@ -146,14 +157,120 @@ def test_two_jobs_cannot_write_one_file(predict):
 @pytest.mark.parametrize("suffix", ["jsonl", "parquet", "npz"])
 def test_a_job_that_version_1_saved_is_resumed(predict, suffix):
     """The first row of each stored output was made 100, which shows that it is not computed again."""
-    for file in STORED.iterdir():
-        os.utime(shutil.copy(file, file.name.replace("out.", ".out.")), ns=(0, 10**18))
+    restore(STORED)
     predict("in.csv", "--inputs=x:0", "--outputs=y:0", "-o", f"out.{suffix}", "--resume", model="double.pb")
     written = content(f"out.{suffix}")
     written = [json.loads(line) for line in written.splitlines()] if suffix == "jsonl" else written
     assert [row if suffix == "npz" else row["y"] for row in written] == [100, 4, 6]
 
 
+@pytest.mark.parametrize(
+    ("job", "source", "expected", "cause"),
+    [
+        ("1_parts", ["in.parquet"], [100, 4, 6], None),
+        ("1_title", ["in.csv"], [100, 4, 6], None),
+        ("1_quotes", ["in.tsv"], [2, 4, 6], "it took a quote that is text"),
+        ("1_commas", ["in.csv"], [3, 4, 6], "it knew neither decimal commas"),
+        ("1_table", ["in.txt"], [2, 4, 6], "it took a table for JSON Lines"),
+        ("2_list", ["a.csv", "b.csv"], [100, 4, 6], None),
+    ],
+)
+def test_a_stored_job_resumes_unless_its_records_are_now_read_differently(predict, job, source, expected, cause):
+    """Each was saved by the release that wrote that version of the progress file. Its first result was made 100."""
+    restore(STORED / job)
+    flags = "--inputs=x:0", "--outputs=y:0", "--on-error=record", "-o", "out.jsonl", "--resume"
+    errors = predict(*source, *flags, model="double.pb").errors
+    assert [json.loads(line)["y"] for line in content("out.jsonl").splitlines()] == expected
+    assert (f"An earlier release began it, and {cause}" in errors) if cause else "starts again" not in errors
+
+
+@pytest.fixture
+def failing_rename(monkeypatch):
+    """Inside the block, nothing can be renamed to the output."""
+
+    @contextlib.contextmanager
+    def block():
+        def replace(source, target, replace=os.replace):
+            if not Path(target).name.startswith("."):
+                raise OSError(errno.EACCES, os.strerror(errno.EACCES))
+            replace(source, target)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "replace", replace)
+            yield
+
+    return block
+
+
+@pytest.mark.parametrize(
+    ("signature", "source", "cause"),
+    [
+        ("bill", lambda: [parquet("t.parquet/count=2/0.parquet", price=[1])[:9]], "the names of folders"),
+        ("echo", lambda: [saved("in.csv", 'words\n"a\r\nb"\n')], "the line ends inside cells"),
+        ("echo", lambda: [saved("in.csv", 'words,"a, b"\n c,d\n')], "the spaces at the start of cells"),
+        (
+            "square",
+            lambda: [parquet(x=pa.FixedShapeTensorArray.from_numpy_ndarray(np.ones((1, 2, 2)).swapaxes(1, 2)))],
+            "tensor",
+        ),
+    ],
+    ids=["partition", "line ends", "spaces", "tensor"],
+)
+def test_each_correction_restarts_a_job_of_version_1(predict, failing_rename, signature, source, cause):
+    arguments = *source(), f"--signature={signature}", "-o", "out.jsonl", "--resume"
+    with failing_rename():
+        predict(*arguments, status=1)
+    progress = Path(".out.jsonl.progress")
+    progress.write_text(json.dumps(json.loads(progress.read_text()) | {"version": 1}))
+    assert cause in predict(*arguments).errors.partition("The job starts again.")[2]
+    assert content("out.jsonl").count("\n") == 1
+
+
+def test_a_job_resumes_across_files(predict, break_off):
+    os.mkdir("day=1")
+    files = [write_input(f"day=1/{name}", 20) for name in ("a.csv", "b.parquet", "c.jsonl")]
+    unbroken = predict(*files, *FLAGS, "-o", "whole.jsonl")
+    flags = *FLAGS, "-o", "out.jsonl", "--resume"
+    break_off(*files, *flags, after=7)
+    assert 20 < json.loads(Path(".out.jsonl.progress").read_text())["records"] < 60
+    assert "the input changed" in predict(*reversed(files), *flags, status=1).errors
+    assert (predict(*files, *flags), content("out.jsonl")) == (unbroken, content("whole.jsonl"))
+    break_off(files[0], *flags, after=1)
+    os.rename("day=1", "day=2")
+    assert "the input's folders changed" in predict("day=2/a.csv", *flags, status=1).errors
+
+
+@pytest.mark.everywhere
+@pytest.mark.parametrize("name", ["out.jsonl", "out.csv"])
+def test_a_finished_job_is_kept_if_it_cannot_be_renamed(echo, failing_rename, monkeypatch, name):
+    arguments = saved("in.jsonl", "1\n2\n"), "-o", name, "--resume"
+    with failing_rename():
+        assert "2 records are saved. Add --resume" in echo(*arguments, status=1).errors
+    synced = []
+    monkeypatch.setattr(output, "sync_folder", lambda folder: synced.append((folder / name).exists()))
+    monkeypatch.setattr(pipeline.Pipeline, "_score", None)  # No record is scored again.
+    echo(*arguments)
+    assert (len(content(name).splitlines()), hidden_files(), synced) == (2 + name.endswith("csv"), [], [True])
+
+
+def test_finished_results_from_standard_input_are_kept_too(echo, failing_rename, command):
+    echo(saved("in.jsonl", ""))  # This writes the model.
+    with failing_rename():
+        flags = "--inputs=x", "--outputs=y", "-o", "out.jsonl"
+        errors = command("predict", *Path().glob("*.pb"), "-", *flags, stdin=b"1", exit_code=1)[1]
+    assert "All the results are in" in errors and content(".out.jsonl.partial") == '{"y": 1.0}\n'
+
+
+def test_a_job_that_was_killed_just_after_its_rename_runs_again(echo, failing_rename):
+    arguments = saved("in.jsonl", "1"), "-o", "out.jsonl", "--resume"
+    with failing_rename():
+        echo(*arguments, status=1)
+    os.rename(".out.jsonl.partial", "out.jsonl")
+    echo(*arguments)
+    assert (content("out.jsonl"), hidden_files()) == ('{"y": 1.0}\n', [])
+
+
+@pytest.mark.posix
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_is_not_lost_in_code_that_swallows_exceptions(predict, monkeypatch, number):
     def swallowing(array, to_lists=lines.to_lists):
@@ -171,6 +288,7 @@ def test_a_signal_is_not_lost_in_code_that_swallows_exceptions(predict, monkeypa
 
 
 @pytest.mark.slow
+@pytest.mark.posix
 @pytest.mark.parametrize(("source", "suffix"), [("in.parquet", "parquet"), ("in.csv", "jsonl")])
 def test_a_job_that_is_killed_at_random_moments_loses_and_repeats_nothing(predict, samples, source, suffix):
     arguments = write_input(source, 40_000), *FLAGS, "--resume", "-o"

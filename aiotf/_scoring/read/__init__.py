@@ -1,29 +1,27 @@
 """The formats that `aiotf predict` reads.
 
-A reader is a generator of chunks, and runs on a thread of its own. For the same file it always cuts the same chunks
-and batches, so a resumed job rounds its floats as an unbroken one does. It reports a bad record in its block, and
-raises only if it cannot tell where the next record starts.
+A reader is a generator of the chunks of one file, and runs on a thread of its own. For the same file it always cuts
+the same chunks and batches, so a resumed job rounds its floats as an unbroken one does. It reports a bad record in its
+block, and raises only if it cannot tell where the next record starts.
 """
 
-import contextlib
-import gzip
 import importlib
 import os
-import zlib
+import re
 from collections.abc import Callable, Iterator
-from pathlib import Path
 
 from aiotf._scoring.binding import FieldBinder
 from aiotf._scoring.read.source import InputFile
 from aiotf._scoring.records import Chunk
 from aiotf._util.extras import needs_extra
-from aiotf.errors import DataLossError, InvalidArgumentError
+from aiotf.errors import InvalidArgumentError
 
 Reader = Callable[[InputFile, FieldBinder], Iterator[Chunk]]
 
 # Format -> the module that has its `read_<format>`. It is imported on use, since some need the `data` extra.
 FORMATS = {
     "jsonl": "lines",
+    "json": "by_content",
     "csv": "delimited",
     "tsv": "delimited",
     "parquet": "parquet",
@@ -33,34 +31,43 @@ FORMATS = {
     "npy": "arrays",
     "npz": "arrays",
 }
-_BY_SUFFIX = {f".{name}": name for name in ("csv", "tsv", "parquet", "tfrecord", "npy", "npz")}
-_BY_SUFFIX[".tfrecords"] = "tfrecord"
+UNKNOWN = "unknown"  # The format of a file whose name says nothing. Its first lines show whether it is JSON or a table.
+TABLE_FORMATS = ("csv", "tsv", UNKNOWN)
+TEXT_FORMATS = (*TABLE_FORMATS, "jsonl", "json", "lines")
+
+_BY_SUFFIX = {name: name for name in FORMATS if name not in ("lines", "files")}
+_BY_SUFFIX |= {"tfrecords": "tfrecord", "ndjson": "jsonl"}
+_REMEDIES = {
+    "a workbook. Save its sheet as CSV": ("xlsx", "xlsm", "xlsb", "xls", "ods", "numbers"),
+    "an archive. Unpack it, and name the files in it": ("zip", "tar", "tgz", "7z", "rar"),
+    "compressed, but not with gzip. Decompress it": ("bz2", "xz", "zst", "lz4", "snappy", "deflate"),
+    "in a format that aiotf does not read. Convert it to Parquet": ("arrow", "feather", "avro", "orc"),
+}
+_CONTROL_BYTES = re.compile(rb"[\0-\x08]")
 
 
-def format_of(path: str, chosen: str | None) -> str:
-    is_folder = path != "-" and os.path.isdir(path)
-    name = chosen or _BY_SUFFIX.get(Path(Path(path).name.lower().removesuffix(".gz")).suffix, "jsonl")
-    if is_folder and chosen is None and name != "parquet":
-        return "files"
-    if is_folder and name not in ("files", "parquet"):
-        raise InvalidArgumentError(f"{path} is a folder, and --format {name} reads one file.")
-    if name == "files" and not is_folder:
-        raise InvalidArgumentError(f"--format files reads a folder, and {path} is not one.")
-    return name
+def suffix_of(path: str) -> str:
+    """It looks past .gz and a shard's number, so it is "tfrecord" for TFX's data_tfrecord-00000-of-00002.gz."""
+    name = re.sub(r"(-\d+-of-\d+)?(\.gz)?$", "", os.path.basename(os.path.normpath(path)).lower())
+    return "tfrecord" if name.endswith("_tfrecord") else os.path.splitext(name)[1][1:]
+
+
+def format_of(path: str, chosen: str | None, is_regular: bool, is_encoded: bool) -> str:
+    """Of one file. `chosen` is --format, and `is_encoded` says whether --encoding is given."""
+    suffix = suffix_of(path)
+    remedy = next((text for text, suffixes in _REMEDIES.items() if suffix in suffixes), None)
+    if remedy and chosen in TEXT_FORMATS and is_regular and not is_encoded:
+        with open(path, "rb") as file:  # Some programs save tab-separated text as .xls.
+            is_refused = bool(_CONTROL_BYTES.search(file.read(1024)))
+    else:
+        is_refused = chosen is None
+    if remedy and is_refused:
+        raise InvalidArgumentError(f"{path} is {remedy}.")
+    return chosen or _BY_SUFFIX.get(suffix, UNKNOWN if is_regular else "jsonl")
 
 
 def reader_of(name: str) -> Reader:
     with needs_extra("data", f"Reading {name}"):
-        reader: Reader = getattr(importlib.import_module(f"{__name__}.{FORMATS[name]}"), f"read_{name}")
+        module = importlib.import_module(f"{__name__}.{FORMATS.get(name, 'by_content')}")
+    reader: Reader = getattr(module, f"read_{name}")
     return reader
-
-
-@contextlib.contextmanager
-def naming(source: InputFile) -> Iterator[None]:
-    """Puts the input's name before a reader's error."""
-    try:
-        yield
-    except (InvalidArgumentError, DataLossError) as error:
-        raise InvalidArgumentError(f"{source.label}: {error}") from None
-    except (gzip.BadGzipFile, zlib.error, EOFError) as error:
-        raise InvalidArgumentError(f"{source.label} is damaged, or not a gzip file: {error}.") from None

@@ -29,12 +29,12 @@ _PIECE_BYTES = 1 << 24
 
 def read_npy(source: InputFile, binder: FieldBinder) -> Iterator[Chunk]:
     """Arrays that were appended to the file are read in turn."""
-    file: Any = source.open()
+    file: Any = source.content
     with _refusing_damage(".npy"):
         first = array = _StoredArray(file)
         start = 0
         while True:
-            for chunk in _read({bare_input(binder.inputs): array}, binder, start):
+            for chunk in _read({bare_input(binder.inputs): array}, source, binder, start):
                 yield chunk if array.is_by_column else chunk._replace(done=source.done())
             if not file.peek(1):
                 return
@@ -47,7 +47,7 @@ def read_npy(source: InputFile, binder: FieldBinder) -> Iterator[Chunk]:
 
 
 def read_npz(source: InputFile, binder: FieldBinder) -> Iterator[Chunk]:
-    with _refusing_damage(".npz"), zipfile.ZipFile(source.open()) as archive, contextlib.ExitStack() as stack:
+    with _refusing_damage(".npz"), zipfile.ZipFile(source.content) as archive, contextlib.ExitStack() as stack:
         members = {name.removesuffix(".npy"): name for name in archive.namelist()}
         if list(members) == [_UNNAMED] and _UNNAMED not in binder.inputs and not binder.chosen:
             members = {bare_input(binder.inputs): members[_UNNAMED]}
@@ -55,7 +55,7 @@ def read_npz(source: InputFile, binder: FieldBinder) -> Iterator[Chunk]:
         used = [index for slot in binder.bind(names).slots for index in slot.fields]
         used += [require(name, names, "--keep") for name in binder.keep]
         files = {names[index]: stack.enter_context(archive.open(members[names[index]])) for index in set(used)}
-        yield from _read({name: _StoredArray(file) for name, file in files.items()}, binder, 0)
+        yield from _read({name: _StoredArray(file) for name, file in files.items()}, source, binder, 0)
         for name, file in files.items():
             if file.read(1):
                 raise ValueError(f"{brief(name)} is longer than its header says")
@@ -71,7 +71,9 @@ def _refusing_damage(suffix: str) -> Iterator[None]:
         raise InvalidArgumentError(f"It is damaged, or not a {suffix} file: {error}.") from None
 
 
-def _read(arrays: Mapping[str, "_StoredArray"], binder: FieldBinder, first_number: int) -> Iterator[Chunk]:
+def _read(
+    arrays: Mapping[str, "_StoredArray"], source: InputFile, binder: FieldBinder, first_number: int
+) -> Iterator[Chunk]:
     counts = {name: array.shape[0] for name, array in arrays.items() if array.shape}
     if not counts:
         raise InvalidArgumentError("It holds no array with a first axis, along which the records lie.")
@@ -79,6 +81,7 @@ def _read(arrays: Mapping[str, "_StoredArray"], binder: FieldBinder, first_numbe
         raise InvalidArgumentError(f"Its arrays differ in their number of rows: {counts}.")
     names = tuple(arrays)
     binding = binder.bind(names)
+    source.notices.absent(source.part.label, binding.absent)
     kept = {name: require(name, names, "--keep") for name in binder.keep}
 
     def decode(columns: list[Array], numbers: range) -> Block:

@@ -1,4 +1,4 @@
-"""Reads a folder in which each file is one record."""
+"""Reads files, such as a folder's, each of which is one record."""
 
 import contextlib
 import os
@@ -18,15 +18,15 @@ def read_files(source: InputFile, binder: FieldBinder) -> Iterator[Chunk]:
 
     def records() -> Iterator[Stored]:
         nonlocal listed
-        for name in source.files:
+        for name, file in source.part.members:
             listed += 1
-            path, size = Path(source.label, name), 0
+            path, size = Path(file), 0
             with contextlib.suppress(OSError):  # reading it will say what is wrong
                 size = path.stat().st_size
             yield Stored(os.fsencode(name).decode(errors="backslashreplace"), size, path)
 
-    reader = FieldReader(binder.feeding("bytes", "A file's bytes"), "file", _read)
-    return reader.chunks(records(), lambda: listed / len(source.files))
+    reader = FieldReader(source, binder.feeding("bytes", "A file's bytes"), "file", _read)
+    return reader.chunks(records(), lambda: listed / len(source.part.members))
 
 
 def _read(stored: Stored, fields: dict[str, Any]) -> None:

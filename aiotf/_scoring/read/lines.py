@@ -20,28 +20,40 @@ _PIPE_READ_BYTES = 1 << 22
 
 
 def read_jsonl(source: InputFile, binder: FieldBinder) -> Iterator[Chunk]:
+    return json_reader(source, binder, "line").chunks(_lines(source, reports_blanks=False), source.done)
+
+
+def json_reader(source: InputFile, binder: FieldBinder, unit: str) -> FieldReader:
+    """For records that are each the text of one JSON value."""
+    advice = "Each line must be one JSON value, in UTF-8. For other files, see --format."
+
     def parse(stored: Stored, fields: dict[str, Any]) -> None:
-        value = parse_json(stored.content, "Each line must be one JSON value, in UTF-8. For other files, see --format.")
+        value = parse_json(stored.content, advice)
         fields.update(value if is_named(value) else {bare_input(binder.inputs): value})
 
-    return FieldReader(binder, "line", parse).chunks(_lines(source), source.done)
+    return FieldReader(source, binder, unit, parse)
 
 
 def read_lines(source: InputFile, binder: FieldBinder) -> Iterator[Chunk]:
     def parse(stored: Stored, fields: dict[str, Any]) -> None:
         fields.update(line=stored.place, text=stored.content)
 
-    return FieldReader(binder.feeding("text", "A line of text"), "line", parse).chunks(_lines(source), source.done)
+    reader = FieldReader(source, binder.feeding("text", "A line of text"), "line", parse)
+    return reader.chunks(_lines(source, reports_blanks=True), source.done)
 
 
-def _lines(source: InputFile) -> Iterator[Stored | None]:
-    number = 0
-    for text in source.texts(_PIPE_READ_BYTES if source.is_pipe else _FILE_READ_BYTES):
+def _lines(source: InputFile, reports_blanks: bool) -> Iterator[Stored | None]:
+    """A blank line is no record. In plain text it may be a missing value, so there the user is told."""
+    number = last = 0
+    for text in source.texts(_PIPE_READ_BYTES if source.part.is_pipe else _FILE_READ_BYTES):
         for line in text.split("\n")[:-1]:
             number += 1
             if line and not line.isspace():
+                if reports_blanks and number > last + 1:
+                    source.notices.skipped(number - last - 1, f"{source.part.label}, line {last + 1}")
+                last = number
                 yield Stored(number, len(line), line)
-        if source.is_pipe:
+        if source.part.is_pipe:
             yield None
 
 

@@ -1,4 +1,4 @@
-"""Reads a Parquet file, or a folder of its parts."""
+"""Reads a Parquet file."""
 
 import contextlib
 import functools
@@ -9,6 +9,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from aiotf._formats.arrow_cells import is_list
 from aiotf._scoring.binding import FieldBinder
 from aiotf._scoring.read.source import InputFile
 from aiotf._scoring.read.tables import TableReader
@@ -22,38 +23,46 @@ _BUFFER_BYTES = 1 << 16
 
 
 def read_parquet(source: InputFile, binder: FieldBinder) -> Iterator[Chunk]:
-    if source.is_pipe:
-        raise InvalidArgumentError("Parquet is read from its end, so it cannot come through a pipe. Name a file.")
-    # Spark and its kin mark what is not data, such as _SUCCESS, with an underscore.
-    parts = [name for name in source.files if not any(part.startswith("_") for part in name.split(os.sep))]
-    parts = parts if os.path.isdir(source.path or "") else [""]
-    total = start = 0
-    for name in parts:
-        with _open(source, name) as file:
-            total += file.metadata.num_rows
-    for name in parts:
-        with _open(source, name) as file:
-            table = TableReader(binder, file.schema_arrow.names)
-            names = [table.names[index] for index in table.used]
-            # Arrow's threads would take twice the processor time, which the model needs.
-            size = _rows_in_block(file, names, binder.batch_size)
-            for rows in file.iter_batches(size, columns=names, use_threads=False):
-                columns = {index: rows.column(table.names[index]) for index in table.used}
-                numbers = range(start, start := start + len(rows))
-                yield Chunk(len(rows), start / total, functools.partial(table.block, columns, numbers, {}))
+    with _open(source) as file:
+        table = TableReader(binder, file.schema_arrow.names, source)
+        table.announce()
+        names = [table.names[index] for index in table.used]
+        if any(_was_misread(file.schema_arrow.field(name).type) for name in names):
+            source.notices.correction = "it misread one of Arrow's extension types, such as a permuted tensor"
+        start, size = 0, _rows_in_block(file, names, binder.batch_size)
+        # Arrow's threads would take twice the processor time, which the model needs.
+        for rows in file.iter_batches(size, columns=names, use_threads=False):
+            columns = {index: rows.column(table.names[index]) for index in table.used}
+            numbers = range(start, start := start + len(rows))
+            yield Chunk(len(rows), start / file.metadata.num_rows, functools.partial(table.block, columns, numbers, {}))
+
+
+def check_parquet(source: InputFile, binder: FieldBinder) -> None:
+    """Raises if its footer is damaged, or lacks a column that the job needs."""
+    with _open(source) as file:
+        TableReader(binder, file.schema_arrow.names, source)
+
+
+def _was_misread(kind: Any) -> bool:
+    """Whether the release with version 1 of the progress file fed other values from a column of this type."""
+    if isinstance(kind, pa.FixedShapeTensorType):
+        return kind.permutation not in (None, list(range(len(kind.shape))))
+    return _was_misread(kind.value_type) if is_list(kind) else getattr(kind, "extension_name", "") == "arrow.bool8"
 
 
 @contextlib.contextmanager
-def _open(source: InputFile, name: str) -> Iterator[Any]:
-    path = os.path.join(source.label, name) if name else source.path or "/dev/stdin"
+def _open(source: InputFile) -> Iterator[Any]:
+    path = source.part.path
+    if source.part.is_pipe:
+        raise InvalidArgumentError("Parquet is read from its end, so it cannot come through a pipe. Name a file.")
     try:
         # Given a name, Arrow would take one like s3://... for an address.
-        with pa.OSFile(os.fsencode(path)) as file:
+        with source.content if path == "-" else pa.OSFile(os.fsencode(path)) as file:
             yield pq.ParquetFile(file, buffer_size=_BUFFER_BYTES, pre_buffer=False)
     except (pa.ArrowException, OSError) as error:
         if isinstance(error, OSError) and error.errno:
             raise
-        raise InvalidArgumentError(f"{name or 'It'} is damaged, or not a Parquet file: {error}") from None
+        raise InvalidArgumentError(f"It is damaged, or not a Parquet file: {error}") from None
 
 
 def _rows_in_block(file: Any, names: list[str], batch_size: int) -> int:

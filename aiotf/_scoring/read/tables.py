@@ -1,6 +1,6 @@
 """Makes a block of rows of a table, a column at a time."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,31 +11,55 @@ from aiotf import DType, Error
 from aiotf._formats import arrow_cells as cells
 from aiotf._formats.columns import Values
 from aiotf._formats.json_tensors import brief, decode_tensor
-from aiotf._scoring.binding import FieldBinder, Slot, require
+from aiotf._scoring.binding import FieldBinder, Slot, folded, require
 from aiotf._scoring.read.lines import parse_json
+from aiotf._scoring.read.source import PARTITIONS_UNSEEN, InputFile
 from aiotf._scoring.records import Block
 from aiotf.errors import InvalidArgumentError
 
+# Rewrites cells of text so that Arrow can parse them as numbers of that type, and gives the faults of some.
+Respell = Callable[[Any, DType], tuple[Any, cells.Faults]]
+
 
 class TableReader:
-    """Raises if `names` lacks a column that the job needs."""
+    """Raises if a column that the job needs is neither among `names` nor in the file's partition."""
 
-    def __init__(self, binder: FieldBinder, names: Sequence[str]) -> None:
-        self.names = names
-        self._binder = binder
-        self._binding = binder.bind(tuple(names))
-        self._kept = {name: require(name, names, "--keep") for name in binder.keep}
-        self.used = sorted({*self._kept.values(), *(index for slot in self._binding.slots for index in slot.fields)})
+    def __init__(
+        self, binder: FieldBinder, names: Sequence[str], source: InputFile, uses_partition: bool = True
+    ) -> None:
+        own = {folded(name) for name in names}
+        partition = source.part.partition.items() if uses_partition else ()
+        added = {key: value for key, value in partition if folded(key) not in own}
+        self.names, self._all_names = names, (*names, *added)
+        self._binder, self._source = binder, source
+        self._binding = binder.bind(self._all_names)
+        self._kept = {name: require(name, self._all_names, "--keep") for name in binder.keep}
+        slots = self._binding.slots
+        used = sorted({*self._kept.values(), *(index for slot in slots for index in slot.fields)})
+        self._constants = {index: added[self._all_names[index]] for index in used if index >= len(names)}
+        self.used = [index for index in used if index < len(names)]
+        self.dtypes = {slot.dtype for slot in slots}
+        numeric = {index for slot in slots if slot.dtype is not DType.string for index in slot.fields}
+        self.number_columns = sorted(numeric.intersection(self.used))
 
-    def block(self, columns: Mapping[int, Any], numbers: Sequence[int], errors: dict[int, str]) -> Block:
+    def announce(self) -> None:
+        """Tells the job's notices how the columns are bound. Call it once this reader is the one that will be used."""
+        self._source.notices.absent(self._source.part.label, self._binding.absent)
+        if self._constants:
+            self._source.notices.correction = PARTITIONS_UNSEEN
+
+    def block(
+        self, columns: Mapping[int, Any], numbers: Sequence[int], errors: dict[int, str], respell: Respell | None = None
+    ) -> Block:
         """Takes an Arrow array for each of `used`. `errors` holds the rows that are already known to be bad."""
-        values = {slot.name: self._fill(slot, columns, errors) for slot in self._binding.slots}
+        columns = {**columns, **{index: pa.repeat(value, len(numbers)) for index, value in self._constants.items()}}
+        values = {slot.name: self._fill(slot, columns, errors, respell) for slot in self._binding.slots}
         kept = {name: cells.decoded(columns[index]) for name, index in self._kept.items()}
         return Block("row", numbers, self._binder.batches(self._binding, values, len(numbers), errors), errors, kept)
 
-    def _fill(self, slot: Slot, columns: Mapping[int, Any], errors: dict[int, str]) -> Values:
+    def _fill(self, slot: Slot, columns: Mapping[int, Any], errors: dict[int, str], respell: Respell | None) -> Values:
         arrays = [cells.plain(columns[index]) for index in slot.fields]
-        names = [self.names[index] for index in slot.fields]
+        names = [self._all_names[index] for index in slot.fields]
         count = len(arrays[0])
         if len(arrays) == 1 and _holds_json(arrays[0], slot):
             return _from_json(arrays[0], slot, names[0], errors)
@@ -43,6 +67,9 @@ class TableReader:
         is_uniform = not cells.is_list(arrays[0].type) and all(array.type == arrays[0].type for array in arrays)
         parts, empty = [], set()
         for first, array in enumerate([pa.concat_arrays(arrays)] if is_uniform else arrays):
+            misspelt: cells.Faults = {}
+            if respell and slot.dtype is not DType.string and cells.is_text(array.type):
+                array, misspelt = respell(array, slot.dtype)
             try:
                 part, faults = cells.convert(array, slot.dtype)
             except InvalidArgumentError as error:
@@ -50,7 +77,7 @@ class TableReader:
             except pa.ArrowException as error:
                 raise InvalidArgumentError(f"The column {brief(names[first])} cannot be read: {error}") from None
             parts.append(part)
-            for at, fault in sorted(faults.items()):
+            for at, fault in sorted((faults | misspelt).items()):
                 if fault == cells.EMPTY and slot.may_be_empty and len(arrays) == 1:
                     empty.add(at)
                 else:

@@ -4,6 +4,7 @@ The schemas may differ, since a column's type is known only from its values. It 
 and a string output is text only as long as it is UTF-8.
 """
 
+import contextlib
 import io
 import math
 from collections.abc import Iterator, Sequence
@@ -13,6 +14,7 @@ import numpy as np
 import pyarrow as pa
 
 from aiotf._scoring.records import ResultNames, Results
+from aiotf._scoring.write import column_types
 from aiotf._scoring.write.lines import to_json
 from aiotf._values.dtypes import Array
 from aiotf.errors import InvalidArgumentError
@@ -41,18 +43,31 @@ def serialize(table: Any) -> bytes:
 
 def schema_of(result_names: ResultNames, spool: IO[bytes]) -> Any:
     """One that holds every row."""
-    types = dict.fromkeys(result_names.all, pa.null())
+    # For each column, its types, and whether a piece of that type has a value.
+    found: dict[str, dict[Any, bool]] = {name: {} for name in result_names.all}
     for table in _stored(spool):
         for field in table.schema:
-            types[field.name] = _common_type(types[field.name], field.type)
-    return pa.schema(types)
+            kinds = found[field.name]
+            kinds[field.type] = kinds.get(field.type, False) or table[field.name].null_count < len(table)
+
+    def type_of(name: str) -> Any:
+        kinds = [kind for kind, has_values in found[name].items() if has_values]
+        if len(kinds) <= 1:
+            return next((kind for kind in (*kinds, *found[name]) if not pa.types.is_null(kind)), pa.null())
+        if name not in result_names.kept:
+            return column_types.for_output(kinds)
+        return column_types.for_kept(kinds, lambda: (table[name].combine_chunks() for table in _stored(spool)))
+
+    return pa.schema({name: type_of(name) for name in found})
 
 
 def tables(spool: IO[bytes], schema: Any) -> Iterator[Any]:
     """All the rows, a few megabytes at a time."""
     group, size = [], 0
     for table in _stored(spool):
-        group.append(pa.table([_as_type(table[field.name].combine_chunks(), field.type) for field in schema], schema))
+        group.append(
+            pa.table([column_types.cast(table[field.name].combine_chunks(), field.type) for field in schema], schema)
+        )
         size += table.nbytes + 1024 * table.num_columns  # a table costs memory even with one row
         if size >= _GROUP_BYTES:
             yield pa.concat_tables(group)
@@ -74,6 +89,9 @@ def _from_values(values: list[Any]) -> Any:
     try:
         if kinds == {bytes}:
             return _from_bytes(values)
+        if kinds == {int, float} and all(type(x) is not float or x.is_integer() or math.isnan(x) for x in values):
+            with contextlib.suppress(OverflowError):  # NaN is how pandas writes a missing integer.
+                return pa.array([None if x is None or x != x else int(x) for x in values], pa.int64())
         if kinds == {int, float} or (len(kinds) <= 1 and kinds.isdisjoint({list, dict, tuple})):
             return pa.array(values)
     except (pa.ArrowException, OverflowError):
@@ -106,31 +124,3 @@ def _from_arrays(name: str, parts: Sequence[Array]) -> Any:
         lengths = np.repeat([shape[axis] for shape in shapes], [math.prod(shape[:axis]) for shape in shapes])
         column = pa.ListArray.from_arrays(np.concatenate([[0], np.cumsum(lengths)]).astype(np.int32), column)
     return column
-
-
-def _depth(kind: Any) -> int:
-    return 1 + _depth(kind.value_type) if pa.types.is_list(kind) else 0
-
-
-def _common_type(first: Any, second: Any) -> Any:
-    if first == second or pa.types.is_null(second):
-        return first
-    if pa.types.is_null(first):
-        return second
-    if _depth(first) or _depth(second):
-        return pa.list_(_common_type(*(kind.value_type if _depth(kind) else kind for kind in (first, second))))
-    if {first, second} == {pa.int64(), pa.float64()}:
-        return pa.float64()
-    return pa.binary() if {first, second} == {pa.binary(), pa.string()} else pa.string()
-
-
-def _as_type(column: Any, kind: Any) -> Any:
-    """An output of varying length that began with lengths of one was written without that axis, and gets it back."""
-    if pa.types.is_null(column.type):
-        return pa.nulls(len(column), kind)
-    while _depth(column.type) < _depth(kind):
-        is_null = column.is_null()
-        ends = np.cumsum(~is_null.to_numpy(zero_copy_only=False))
-        offsets = np.concatenate([[0], ends]).astype(np.int32)
-        column = pa.ListArray.from_arrays(offsets, column.drop_null(), mask=is_null)
-    return column.cast(kind, safe=False)

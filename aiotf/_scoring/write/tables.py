@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 from aiotf import TensorSpec
 from aiotf._scoring.records import ResultNames, Results
 from aiotf._scoring.write import Writer, arrow_spool
-from aiotf._scoring.write.lines import spelled_out, to_json, values_of
+from aiotf._scoring.write.column_types import as_text
 from aiotf.errors import InvalidArgumentError
 
 # A spreadsheet runs a cell that starts like this, unless it is a plain number.
@@ -41,7 +41,7 @@ def write_csv(result_names: ResultNames, specs: Mapping[str, TensorSpec], separa
     def convert(spool: IO[bytes], file: IO[bytes]) -> None:
         schema = arrow_spool.schema_of(result_names, spool)
         widths = _widths(result_names, arrow_spool.tables(spool, schema))
-        names = _as_text(pa.array(_header(schema, widths), pa.string())).to_pylist()
+        names = _for_spreadsheet(pa.array(_header(schema, widths), pa.string())).to_pylist()
         empty = pa.table([pa.nulls(0)] * len(names), names)
         pyarrow.csv.write_csv(empty, file, pyarrow.csv.WriteOptions(delimiter=separator))
         for table in arrow_spool.tables(spool, schema):
@@ -49,7 +49,7 @@ def write_csv(result_names: ResultNames, specs: Mapping[str, TensorSpec], separa
             for name in schema.names:
                 column = table[name].combine_chunks()
                 columns += _numbered(column, widths[name]) if name in widths else [column]
-            rows = pa.table([_as_text(column) for column in columns], names)
+            rows = pa.table([_for_spreadsheet(column) for column in columns], names)
             pyarrow.csv.write_csv(rows, file, pyarrow.csv.WriteOptions(include_header=False, delimiter=separator))
 
     return Writer(encode, convert)
@@ -91,21 +91,11 @@ def _numbered(column: Any, width: int) -> list[Any]:
     return [elements.take(pa.array(bounds[:-1] + at, mask=bounds[:-1] + at >= bounds[1:])) for at in range(width)]
 
 
-def _as_text(column: Any) -> Any:
+def _for_spreadsheet(column: Any) -> Any:
     """A column that CSV can hold, and that a spreadsheet will only show."""
     kind = column.type
     if pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_null(kind):
         return column
-    try:
-        text = column.cast(pa.string())
-    except pa.ArrowException:
-        text = pa.array(map(_as_cell, values_of(column)), pa.string())
+    text = as_text(column)
     is_formula = pc.and_not(pc.match_substring_regex(text, _FORMULA), pc.match_substring_regex(text, _SIGNED_NUMBER))
     return pc.if_else(is_formula, pc.binary_join_element_wise("'", text, ""), text)
-
-
-def _as_cell(value: Any) -> str | None:
-    """As JSON Lines would have it, but for the quotes around text."""
-    if not isinstance(value, (int, float, str, list, dict, type(None))):
-        value = spelled_out(value)
-    return value if value is None or isinstance(value, str) else to_json(value)

@@ -51,7 +51,9 @@ def run(flags: argparse.Namespace) -> int:
     async def score() -> Progress:
         # Results that scroll by on the terminal are progress enough.
         shows_bar = sys.stderr.isatty() and not job.output.is_terminal
-        async with await open_model(flags, batching=job.batching) as model:
+        # The job optimizes the model itself, once it has read records to check the result on.
+        plain = argparse.Namespace(**vars(flags) | {"optimize": False, "precision": None})
+        async with await open_model(plain, batching=job.batching) as model:
             return await job.score(model, functools.partial(_progress_bar, shows_bar))
 
     chosen = {name: flag_types.names(columns) for name, columns in _once_each(flags.input, "--input").items()}

@@ -30,7 +30,8 @@ _logger = logging.getLogger("aiotf")
 class ScoringJob(contextlib.ExitStack):
     """It lists the input and opens the output at once, so that a mistyped name does not wait for TensorFlow to load.
 
-    Inside a `with` block, load the model with `batching`, await `score`, and then call `output.finish`, which blocks.
+    Inside a `with` block, load the model with `batching` and without optimizing it, await `score`, and then call
+    `output.finish`, which blocks.
     `chosen` and `pads` are the values of --input and --pad, by name.
     """
 
@@ -64,7 +65,8 @@ class ScoringJob(contextlib.ExitStack):
         identity = Identity.of(self._data, model.path, vars(flags)) if self._is_resumable else None
         progress = await self._saved_progress(identity, binder) if identity and flags.resume else Progress()
         self.output.start(writer, identity, progress)
-        scorer = Scorer(model, name, size, bool(self._pads), progress.row_outputs)
+        precision = flags.precision or ("float32" if flags.optimize else None)
+        scorer = Scorer(model, name, size, bool(self._pads), progress.row_outputs, precision)
         with progress_bar(progress) as show:
             pipeline = Pipeline(scorer, writer, self.output, progress, records_errors, show)
             await pipeline.run(self._data.work(binder, progress.records, Notices()))

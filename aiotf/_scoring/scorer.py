@@ -3,8 +3,10 @@
 import contextlib
 import math
 from collections.abc import AsyncGenerator, Sequence
+from typing import Any
 
 from aiotf import DType, Error, Model, Signature, TensorSpec
+from aiotf._model.optimize_loaded import optimize_loaded
 from aiotf._scoring.binding import record_shape, takes_rows
 from aiotf._scoring.records import Columns, RowBatch, join_alike
 from aiotf._values.dtypes import Array
@@ -13,6 +15,7 @@ USUAL_BATCH_SIZE = 64
 # Records of at most 512 numbers run 1,024 at a time. They are so cheap that batches of 64 would halve the speed.
 _FEW_NUMBERS, _LARGE_BATCH_SIZE = 512, 1024
 _CALLS_IN_FLIGHT = 16
+_ROWS_IN_A_SAMPLE, _SINGLE_SAMPLES = 16, 3
 _PARTS_OF_A_FAILED_CALL = 16
 # When records run singly, an output counts as having a row for each if its first axis is 1 for the first 16 records.
 # One record would not do: an output whose length depends on the values might have the length 1 by chance.
@@ -37,16 +40,20 @@ def default_batch_size(signature: Signature) -> int:
 
 
 class Scorer:
-    """`row_outputs` names the outputs whose first axis runs over the records, once that is known."""
+    """`row_outputs` names the outputs whose first axis runs over the records, once that is known.
+
+    With a `precision`, the model must have been loaded plain. It is optimized with the first records as samples.
+    """
 
     def __init__(
-        self, model: Model, signature: str, batch_size: int, pads: bool, row_outputs: list[str] | None
+        self, model: Model, signature: str, batch_size: int, pads: bool, row_outputs: list[str] | None, precision: Any
     ) -> None:
         self._model = model
         self._name = signature
         self._signature = model.signatures[signature]
         self._batch_size = batch_size
         self._pads = pads
+        self._precision = precision
         self._writes_no_state = False  # It becomes true once the model has agreed to a batch.
         self.row_outputs = row_outputs
 
@@ -56,6 +63,8 @@ class Scorer:
         They cover the records from `start` on. A batch that straddles it is kept whole, since floats depend on a
         batch's size.
         """
+        if batches and self._precision:
+            await self._optimize(batches)
         if batches and not self._writes_no_state:
             await self._can_batch(batches[0].only(slice(1)))
         if self._writes_no_state and not self._pads:
@@ -101,6 +110,14 @@ class Scorer:
         async with contextlib.aclosing(self._run(calls)) as answers:
             async for answer in answers:
                 yield self._by_record(*answer)
+
+    async def _optimize(self, batches: Sequence[RowBatch]) -> None:
+        """Kernels are timed on the first sample, so that is a batch. Single records follow, in case it is refused."""
+        first = batches[0].only(slice(_ROWS_IN_A_SAMPLE))
+        singles = [one for batch in batches[:_SINGLE_SAMPLES] for one in batch.only(slice(_SINGLE_SAMPLES)).cut(1)]
+        samples = [self._feeds(batch) for batch in (first, *singles[:_SINGLE_SAMPLES])]
+        precision, self._precision = self._precision, None
+        await optimize_loaded(self._model, self._name, samples, precision)
 
     async def _can_batch(self, batch: RowBatch) -> bool:
         specs = [self._signature.inputs[name] for name in batch.columns]

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from aiotf._loading.remote_models import list_model_files
+from aiotf._loading.urls import Url
 from aiotf._scoring.read.dataset import DataSet
 from aiotf._scoring.read.listing import files_in
 from aiotf.errors import FailedPreconditionError
@@ -41,8 +43,6 @@ class Identity:
             for name, value in json.loads(json.dumps(flags, default=str)).items()
             if name not in _FREE_FLAGS and value not in (None, False, [], {})
         }
-        # The input and the output may lie in the model's folder, whose other files are none of the model's.
-        names = [name for name in files_in(str(model)) if name.startswith(_MODEL_FILES)] if model.is_dir() else [""]
         first = data.paths[0]
         if len(data.paths) == 1:
             inputs = _fingerprint(first, data.folders.get(first) or [""])
@@ -54,7 +54,7 @@ class Identity:
             ]
             inputs = _fingerprint("", files)
         partitions = hashlib.sha256(json.dumps([part.partition for part in data.parts]).encode()).hexdigest()
-        return cls(inputs, _fingerprint(str(model), names), given, partitions)
+        return cls(inputs, _model_fingerprint(model), given, partitions)
 
 
 @dataclass
@@ -94,6 +94,15 @@ def read(path: Path, identity: Identity) -> tuple[Progress, int]:
     if changed:
         raise FailedPreconditionError(f"Cannot resume, since {' and '.join(changed)} changed. {_START_OVER}")
     return progress, fields["version"]
+
+
+def _model_fingerprint(model: Path) -> str:
+    if isinstance(model, Url):
+        stored = sorted((str(file.url), file.size, file.revision) for file in list_model_files(model))
+        return hashlib.sha256(json.dumps(stored).encode()).hexdigest()
+    # The input and the output may lie in the model's folder, whose other files are none of the model's.
+    names = [name for name in files_in(str(model)) if name.startswith(_MODEL_FILES)] if model.is_dir() else [""]
+    return _fingerprint(str(model), names)
 
 
 def _fingerprint(folder: str, names: Iterable[str]) -> str:

@@ -19,6 +19,7 @@ from aiotf._scoring import output, pipeline
 from aiotf._scoring.write import lines
 from tests.support import block_until, child_environment
 from tests.support.command_line import parquet, saved
+from tests.support.s3 import bucket, minio  # noqa: F401
 from tests.support.serving import COMMAND
 
 STORED = Path(__file__).parent / "stored_jobs"
@@ -224,6 +225,18 @@ def test_each_correction_restarts_a_job_of_version_1(predict, failing_rename, si
     progress.write_text(json.dumps(json.loads(progress.read_text()) | {"version": 1}))
     assert cause in predict(*arguments).errors.partition("The job starts again.")[2]
     assert content("out.jsonl").count("\n") == 1
+
+
+@pytest.mark.slow
+def test_a_job_resumes_with_a_model_in_a_bucket_unless_that_changed(predict, break_off, samples, bucket):  # noqa: F811
+    bucket.upload(samples / "dense", "m/1")
+    arguments, model = (write_input("in.csv"), *FLAGS, "-o", "out.jsonl", "--resume"), f"{bucket.url}/m"
+    break_off(*arguments, model=model)
+    bucket.put("m/1/assets/words.txt", b"new")
+    assert "since the model changed" in predict(*arguments, model=model, status=1).errors
+    bucket.delete("m/1/assets")
+    predict(*arguments, model=model)
+    assert content("out.jsonl").count("\n") == 100
 
 
 def test_a_job_resumes_across_files(predict, break_off):

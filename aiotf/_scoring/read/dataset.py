@@ -9,7 +9,7 @@ from collections.abc import Generator, Iterator
 from aiotf._scoring import read
 from aiotf._scoring.binding import FieldBinder
 from aiotf._scoring.notices import Notices
-from aiotf._scoring.read.listing import Listing
+from aiotf._scoring.read.listing import InputListing
 from aiotf._scoring.read.source import InputFile, TextFlags
 from aiotf._scoring.records import Work
 from aiotf.errors import DataLossError, InvalidArgumentError
@@ -21,7 +21,7 @@ class DataSet:
     def __init__(self, flags: argparse.Namespace) -> None:
         self.paths: list[str] = flags.source
         self._flags = TextFlags(*(getattr(flags, name) for name in TextFlags._fields))
-        listing = Listing(self.paths, flags.format, flags.encoding is not None, flags.output, Notices())
+        listing = InputListing(self.paths, flags.format, flags.encoding is not None, flags.output, Notices())
         self.parts, self.folders = listing.parts, listing.contents
         self.formats = {part.format for part in self.parts}
         self._readers = {name: read.reader_of(name) for name in self.formats}

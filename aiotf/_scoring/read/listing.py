@@ -35,7 +35,7 @@ def files_in(folder: str, below: str = "") -> Iterator[str]:
             yield from files_in(folder, f"{below}{name}/") if is_folder else [below + name]
 
 
-class Listing:
+class InputListing:
     """The parts that `paths` name. In a folder, `output` is no input, even if an earlier job left it there."""
 
     def __init__(

@@ -1,16 +1,13 @@
 """`aiotf predict`."""
 
 import contextlib
-import fcntl
 import io
 import json
 import os
-import pty
 import signal
 import struct
 import subprocess
 import sys
-import termios
 
 import numpy as np
 import pyarrow as pa
@@ -174,6 +171,7 @@ def test_a_full_disk_behind_standard_output_gets_one_line(model):
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 @pytest.mark.slow
+@pytest.mark.posix
 async def test_an_interrupted_run_leaves_no_output(model, tmp_path, number):
     command = [*COMMAND, "predict", model, "-", "-o", tmp_path / "y.jsonl"]
     with subprocess.Popen(command, env=child_environment(), stdin=subprocess.PIPE, stderr=subprocess.PIPE) as process:
@@ -193,6 +191,7 @@ async def test_an_interrupted_run_leaves_no_output(model, tmp_path, number):
 
 
 @pytest.mark.slow
+@pytest.mark.posix
 def test_a_reader_that_leaves_early_is_no_error(model, tmp_path):
     np.save(tmp_path / "x.npy", np.ones((100_000, 2)))
     command = [*COMMAND, "predict", model, tmp_path / "x.npy"]
@@ -204,6 +203,7 @@ def test_a_reader_that_leaves_early_is_no_error(model, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("form", "head"), [("jsonl", b""), ("csv", b"x\n")])
+@pytest.mark.everywhere
 def test_slow_standard_input_is_answered_as_it_comes(model, form, head):
     command = [*COMMAND, "predict", model, "-", "--format", form]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "bufsize": 0}
@@ -218,6 +218,7 @@ def test_slow_standard_input_is_answered_as_it_comes(model, form, head):
 
 
 @pytest.mark.slow
+@pytest.mark.posix
 def test_closed_standard_streams_matter_only_if_they_are_used(model, tmp_path):
     def run(closing, *arguments):
         command = ["sh", "-c", f'exec "$@" {closing}', "sh", *COMMAND, "predict", model, *arguments]
@@ -232,6 +233,7 @@ def test_closed_standard_streams_matter_only_if_they_are_used(model, tmp_path):
     assert run("<&-", "-") == (1, "aiotf: Standard input is closed. Name a file to read.\n")
 
 
+@pytest.mark.slow
 def test_only_tables_and_tfrecords_need_the_extra(model, tmp_path):
     source = """
         import sys
@@ -248,7 +250,12 @@ def test_only_tables_and_tfrecords_need_the_extra(model, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.posix
 def test_a_terminal_gets_a_progress_bar(model, tmp_path):
+    import fcntl
+    import pty
+    import termios
+
     (tmp_path / "x.jsonl").write_bytes(as_lines(ROWS.tolist()))
     screen, terminal = pty.openpty()
     fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", 24, 100, 0, 0))

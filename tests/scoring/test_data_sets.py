@@ -58,6 +58,7 @@ def test_a_later_part_of_json_may_lack_a_kept_field(echo):
     assert echo(*files, "--keep=id").column("id") == [1, None]
 
 
+@pytest.mark.everywhere
 def test_named_files_can_be_records(echo):
     saved("more/c/d.txt", "D")
     finished = echo(saved("a.txt", "A"), "more", "--format=files", dtype="string")

@@ -120,6 +120,7 @@ def test_in_a_table_of_one_column_an_empty_cell_is_a_record_and_a_blank_line_is_
     assert column(predict(source, "--signature=look_up", "--input=index=words", *RECORD), "y") == [20, None, 30]
 
 
+@pytest.mark.slow
 def test_a_quoted_cell_may_be_long(predict):
     text = "line\n" * 300_000
     assert column(predict(saved("in.csv", f'words\n"{text}"\n'), "--signature=echo"), "echo") == [text]
@@ -251,6 +252,7 @@ def test_plain_lines_feed_a_string(predict):
     assert "only one input, but the signature takes" in predict(source, "--format=lines", status=1).errors
 
 
+@pytest.mark.posix
 def test_a_folders_files_feed_a_string_and_keep_their_paths(predict, samples):
     Path("photos/b").mkdir(parents=True)
     shutil.copy(samples / "wide.jpg", "photos/a.jpg")

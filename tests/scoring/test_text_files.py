@@ -54,6 +54,7 @@ def test_empty_rows_between_records_are_counted(echo, monkeypatch, piece_bytes):
         ['"I loved it', "fine", 'a pizza of 12"', "bad"],
         ['"never closed', "fine"],
         ['"Good" film', "fine"],
+        ['"Good" "film"', "fine"],
         ['"one', 'and "two" more', '"three'],
     ],
     **no_ids,

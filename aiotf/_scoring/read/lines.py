@@ -25,7 +25,7 @@ def read_jsonl(source: InputFile, binder: FieldBinder) -> Iterator[Chunk]:
 
 def json_reader(source: InputFile, binder: FieldBinder, unit: str) -> FieldReader:
     """For records that are each the text of one JSON value."""
-    advice = "Each line must be one JSON value, in UTF-8. For other files, see --format."
+    advice = "Each line must be one JSON value, in UTF-8. For a JSON array or other files, see --format."
 
     def parse(stored: Stored, fields: dict[str, Any]) -> None:
         value = parse_json(stored.content, advice)

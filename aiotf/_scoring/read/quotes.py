@@ -16,7 +16,7 @@ from aiotf._scoring.read.source import InputFile
 from aiotf.errors import InvalidArgumentError
 
 # A cell of TSV such as: "Good" film. No program that quotes its cells writes that.
-_TEXT_AFTER_QUOTE = r'(?:^|[\t\r\n])"(?:[^"\r\n]|"")*" *[^" \t\r\n]'
+_TEXT_AFTER_QUOTE = r'(?:^|[\t\r\n])"(?:[^"\r\n]|"")*"(?:[^" \t\r\n]| +[^ \t\r\n])'
 
 
 def needs_mending(text: str, rows: int, header: Header) -> bool:

@@ -13,7 +13,7 @@ from aiotf._formats.json_tensors import brief
 from aiotf.errors import ClosedError, NotFoundError, OverloadedError, UnavailableError
 from aiotf.serving._catalog.config import ModelConfig
 from aiotf.serving._catalog.config_files import ConfigFile
-from aiotf.serving._catalog.folders import Snapshot
+from aiotf.serving._catalog.folders import Snapshot, look_on_thread
 from aiotf.serving._catalog.served import Served, ServedFolder, ServedModel
 from aiotf.serving._catalog.versions import Loader
 from aiotf.serving._metrics import Metrics
@@ -163,17 +163,18 @@ class FileCatalog(Catalog):
                     self._last_look = self._refused = None
                     return
                 configs = await anyio.to_thread.run_sync(file.models)
+                changed = {
+                    name: ServedFolder(name, config, self._settings, self._loader, self.models.get(name))
+                    for name, config in configs.items()
+                    if config != self._config_of(name)
+                }
+                # A file that names a version before it is copied is thus tried again when the copy has settled.
+                snapshots = [await look_on_thread(new.base, new.look) for new in changed.values()]
             except Error as error:
                 if self._is_due(str(error)):
                     self._refuse(error)
                 return
-            changed = {
-                name: ServedFolder(name, config, self._settings, self._loader, self.models.get(name))
-                for name, config in configs.items()
-                if config != self._config_of(name)
-            }
-            # A file that names a version before it is copied is thus tried again when the copy has settled.
-            if self._is_due((file, await anyio.to_thread.run_sync(lambda: [new.look() for new in changed.values()]))):
+            if self._is_due((file, snapshots)):
                 await self._apply(file, list(configs), changed)
         finally:
             self._applying.release()
@@ -201,10 +202,11 @@ class FileCatalog(Catalog):
                 self.applied = file
                 logger.info("Applied %s. The models are %s.", file.path, names)
                 file.warn_of_request_logging()
-        except (ClosedError, OverloadedError):
-            pass  # These are no fault of the file's, so the next poll tries it again.
         except Error as error:
-            self._refuse(error)
+            if not served.is_passing(error):
+                self._refuse(error)
+            elif not isinstance(error, (ClosedError, OverloadedError)):
+                logger.warning("The changed config will be tried again. %s", error)
         finally:
             self._changing = ()
             for other in *before.values(), *changed.values():

@@ -48,7 +48,7 @@ class ModelSettings(LoadOptions, total=False):
 class ModelConfig:
     """A model for `create_app`: its folder, which of the versions in it serve, and settings of its own.
 
-    path: a folder of numbered versions, or one model.
+    path: a folder of numbered versions, or one model. It may be a URL that `Model.load` takes.
     latest: serve this many of the highest versions. The default is 1.
     versions: serve these instead, or "all".
     labels: other names for versions, such as `{"stable": 1, "canary": 2}`.
@@ -97,7 +97,7 @@ class ModelConfig:
 
 
 def absolute(path: str, folder: str) -> str:
-    """A URL stays as it is, so that loading can say why it is refused."""
+    """A relative path starts from `folder`. A URL stays as it is."""
     if "://" in path:
         return path
     path = os.path.join(folder, os.path.expanduser(path))

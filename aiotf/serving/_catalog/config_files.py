@@ -11,7 +11,8 @@ from google.protobuf import text_format
 
 from aiotf import Batching
 from aiotf._formats.json_tensors import brief
-from aiotf._util.checks import read_file, require_path
+from aiotf._loading.urls import require_local
+from aiotf._util.checks import read_file
 from aiotf._util.schemas import message_classes
 from aiotf.errors import InvalidArgumentError
 from aiotf.serving._catalog.config import ModelConfig, absolute, require_name
@@ -78,7 +79,7 @@ class ConfigFile:
 
     @classmethod
     def read(cls, path: str | os.PathLike[str]) -> "ConfigFile":
-        absolute_path = require_path("model_config_file", path).absolute()
+        absolute_path = require_local("model_config_file", path)
         return cls(str(absolute_path), _read_text(absolute_path))
 
     def models(self) -> dict[str, ModelConfig]:
@@ -106,7 +107,7 @@ class ConfigFile:
 
 
 def read_batching(path: str | os.PathLike[str]) -> Batching:
-    message = _parse(_read_text(require_path("batching_parameters_file", path)), path, "BatchingParameters")
+    message = _parse(_read_text(require_local("batching_parameters_file", path)), path, "BatchingParameters")
     size = message.max_batch_size.value if message.HasField("max_batch_size") else DEFAULT_BATCH_SIZE
     if message.enable_large_batch_splitting.value and message.HasField("max_execution_batch_size"):
         size = message.max_execution_batch_size.value
@@ -131,7 +132,7 @@ class Tls(NamedTuple):
 
 def read_tls(path: str) -> Tls:
     try:
-        message = text_format.Parse(_read_text(require_path("--ssl_config_file", path)), _message_class("SSLConfig")())
+        message = text_format.Parse(_read_text(require_local("--ssl_config_file", path)), _message_class("SSLConfig")())
     except text_format.ParseError as error:  # Its message would quote the line, which may hold the private key.
         raise InvalidArgumentError(f"{path} is not an SSLConfig in text form: see line {error.GetLine()}.") from None
     if not (message.server_key and message.server_cert) or (message.client_verify and not message.custom_ca):

@@ -8,21 +8,26 @@ from pathlib import Path
 from typing import Any
 
 import anyio
-import anyio.to_thread
 
 from aiotf import Error, Model
 from aiotf._formats.json_tensors import brief
+from aiotf._loading.urls import Url, require_location
 from aiotf._model.lookup import require_open
-from aiotf.errors import ClosedError, FailedPreconditionError, NotFoundError, OverloadedError, UnavailableError
+from aiotf.errors import (
+    ClosedError,
+    FailedPreconditionError,
+    NotFoundError,
+    OverloadedError,
+    PermissionDeniedError,
+    UnavailableError,
+)
 from aiotf.serving._catalog.config import ModelConfig, opener
-from aiotf.serving._catalog.folders import Snapshot, list_versions, take_snapshot
+from aiotf.serving._catalog.folders import Snapshot, list_versions, look_on_thread, take_snapshot
 from aiotf.serving._catalog.versions import Loader, ServedVersion
 
 logger = logging.getLogger("aiotf.serving")
 
 _LOAD_POLL_SECONDS = 0.01
-# These are no fault of a version's, so it does not count as broken and the next poll tries it again.
-_PASSING_ERRORS = (ClosedError, OverloadedError)
 
 
 class Served:
@@ -114,6 +119,8 @@ class ServedFolder(Served):
         settings = {**settings, **config.settings}
         super().__init__(name, config.labels, settings, loader)
         self.config = config
+        self.base = require_location("path", config.path)
+        self._is_in_outage = False
         self._load_options = {key: value for key, value in settings.items() if key not in ("timeout", "max_pending")}
         self.inherited: list[Snapshot] = []  # the versions to start with, in a worker that replaces another
         self._earlier = earlier
@@ -147,13 +154,18 @@ class ServedFolder(Served):
         if not (self._is_loaded or self.absence) or self._dropped or not self._updating.acquire(blocking=False):
             return
         try:
-            before, self._last_look = self._last_look, await anyio.to_thread.run_sync(self.look)
+            before, self._last_look = self._last_look, await look_on_thread(self.base, self.look)
             if self._is_loaded:
                 await self._switch(before, self._last_look)
             elif before and before == self._last_look:
                 await self._load_absent()
-        except _PASSING_ERRORS:
+            self._is_in_outage = False
+        except (ClosedError, OverloadedError):
             pass
+        except Error as error:  # The store cannot be read. Whatever serves goes on.
+            if not self._is_in_outage:
+                logger.warning("Cannot look for new versions of %r, and will keep trying. %s", self.name, error)
+            self._is_in_outage = True
         finally:
             self._updating.release()
 
@@ -165,7 +177,7 @@ class ServedFolder(Served):
     def look(self, passed_over: Container[Path] = ()) -> list[Snapshot]:
         """The versions that should serve, highest first. A broken one yields its place. This blocks."""
         wanted: list[Snapshot] = []
-        for number, path in list_versions(Path(self.config.path)).items():
+        for number, path in list_versions(self.base).items():
             if len(wanted) == self.config.latest:
                 break
             if path not in passed_over and (self.config.versions is None or number in self.config.versions):
@@ -173,6 +185,11 @@ class ServedFolder(Served):
                 if number in self._versions or snapshot != self._broken.get(path):
                     wanted.append(snapshot)
         return wanted
+
+    def is_passing(self, error: Error) -> bool:
+        """Whether a failure to load is no fault of a version's files, so that the next poll should try them again."""
+        of_the_store = isinstance(self.base, Url) and isinstance(error, (UnavailableError, PermissionDeniedError))
+        return of_the_store or isinstance(error, (ClosedError, OverloadedError))
 
     async def _switch(self, before: list[Snapshot], wanted: list[Snapshot]) -> None:
         for snapshot in wanted:
@@ -194,6 +211,8 @@ class ServedFolder(Served):
         try:
             await self._load_first_versions()
         except Error as error:
+            if self.is_passing(error):
+                raise
             self.absence = error.with_traceback(None)
             self._loader.metrics.count_failed_reload(self.name)
             logger.warning("%r is still not served. %s", self.name, error)
@@ -203,7 +222,7 @@ class ServedFolder(Served):
 
     async def _load_inherited(self) -> None:
         for snapshot in self.inherited:
-            if await anyio.to_thread.run_sync(take_snapshot, snapshot.number, snapshot.path) != snapshot:
+            if await look_on_thread(self.base, take_snapshot, snapshot.number, snapshot.path) != snapshot:
                 raise FailedPreconditionError(f"{snapshot.path} has changed since the other workers loaded it.")
             if (error := await self._try_to_add(snapshot)) and not await self._add_cold(snapshot, error):
                 raise error
@@ -213,13 +232,13 @@ class ServedFolder(Served):
         failures: dict[Path, tuple[Snapshot, Error]] = {}
         self._broken = {}
         earlier, asked = self._earlier, self.config.versions
-        if isinstance(earlier, ServedFolder) and Path(earlier.config.path) == Path(self.config.path):
+        if isinstance(earlier, ServedFolder) and earlier.base == self.base:
             # Versions that are loaded already are taken over, even if their files have changed or gone.
             self._serve(
                 {each.number: each for each in earlier.versions().values() if not asked or each.number in asked}
             )
         while True:
-            wanted = await anyio.to_thread.run_sync(self.look, failures)
+            wanted = await look_on_thread(self.base, self.look, failures)
             untried = [snapshot for snapshot in wanted if snapshot.number not in self._versions]
             if not untried:
                 break
@@ -239,7 +258,7 @@ class ServedFolder(Served):
 
     async def _why_nothing_is_found(self) -> Error:
         path, asked = self.config.path, self.config.versions
-        if found := await anyio.to_thread.run_sync(list_versions, Path(path)):
+        if found := await look_on_thread(self.base, list_versions, self.base):
             return NotFoundError(f"{path} holds the versions {sorted(found)}, and none of {sorted(asked or ())}.")
         try:  # The load will fail, with a message that names the usual mistakes in a path.
             model = await opener(self._load_options)(path, **self._load_options)
@@ -256,9 +275,9 @@ class ServedFolder(Served):
         """Load and serve a version, or mark it as broken and return why. `options` replace those for loading."""
         try:
             await self._add(snapshot, {**self._load_options, **options})
-        except _PASSING_ERRORS:
-            raise
         except Error as error:
+            if self.is_passing(error):
+                raise
             self._broken[snapshot.path] = snapshot
             return error
         self._broken.pop(snapshot.path, None)

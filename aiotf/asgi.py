@@ -12,19 +12,20 @@ from aiotf._disconnect import Disconnected, Message, Receive, Send, answer_nobod
 __all__ = ["CancelOnDisconnect"]
 
 _READ_AHEAD_BYTES = 64 * 1024
-_BYTES_A_MESSAGE = 256  # so that empty chunks count too
+_BYTES_A_MESSAGE = 256  # what each ASGI message counts beyond its body, so that empty ones fill the limit too
 
 
 class CancelOnDisconnect:
     """Cancels an HTTP handler, and so its calls of a model, if its client leaves before the response has begun.
 
-    Use `app.add_middleware(CancelOnDisconnect)` or `CancelOnDisconnect(app)`. Middleware further out sees status 499.
+    Use `app.add_middleware(CancelOnDisconnect)`, or wrap any ASGI `app`. Middleware further out sees status 499.
     """
 
     def __init__(self, app: Callable[..., Awaitable[None]]) -> None:
         self.app = app
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
+        """The ASGI entry point. WebSocket and lifespan events pass through unchanged."""
         if scope["type"] != "http":
             await self.app(scope, receive, send)
             return

@@ -35,9 +35,8 @@ _FIELDS: dict[DType, tuple[str, Any]] = {
 _SMALL_INTEGERS = ("int_val", np.int32)
 # On the wire, repeated floats are just their bytes. Writing them so saves making a Python number of each.
 _FLOAT_FIELDS = ("float_val", "double_val", "scomplex_val", "dcomplex_val")
-_RawFloats = message_classes({"Raw": {name: (SCHEMA["TensorProto"][name][0], "bytes") for name in _FLOAT_FIELDS}})(
-    "Raw"
-)
+_RAW_SCHEMA = {"Raw": {name: (SCHEMA["TensorProto"][name][0], "bytes") for name in _FLOAT_FIELDS}}
+_RawFloats = message_classes(_RAW_SCHEMA)("Raw")
 
 
 def read_tensor(proto: Any, dtype: DType, label: str, reserve: Callable[[int], None]) -> NDArray[Any]:

@@ -107,7 +107,7 @@ def add_up(parts: Iterable[Samples]) -> Samples:
 
 
 def without_gauges(samples: Samples) -> Samples:
-    """What still counts when the model or process that they describe has ended."""
+    """The samples that outlast the model or process that they describe: counts and sums, but no current states."""
     return {key: numbers for key, numbers in samples.items() if _FAMILIES[key[0]][0] is not GaugeMetricFamily}
 
 

@@ -95,14 +95,9 @@ def _can_run(model: Model, signature: str) -> bool:
         return False
 
 
-def _both(ours: Callable[[CallInfo], None], theirs: Any) -> Any:
+def _both(ours: Callable[[CallInfo], object], theirs: Any) -> Any:
     if theirs is None:
         return ours
     if not callable(theirs) or inspect.iscoroutinefunction(theirs):
         return theirs  # `Model.load` refuses it, and says why
-
-    def on_call(call: CallInfo) -> None:
-        ours(call)
-        theirs(call)
-
-    return on_call
+    return lambda call: (ours(call), theirs(call))

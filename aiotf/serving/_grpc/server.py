@@ -21,7 +21,7 @@ from aiotf.serving._catalog.served import Served
 from aiotf.serving._grpc.methods import read_request
 from aiotf.serving._grpc.settings import GrpcSettings
 from aiotf.serving._requests import metadata
-from aiotf.serving._requests.errors import Refusal, describe_failure
+from aiotf.serving._requests.errors import HttpError, describe_failure
 from aiotf.serving._requests.limits import SMALL_BYTES, Claim, Limits, on_thread
 
 access_logger = logging.getLogger("aiotf.serving.access")
@@ -187,7 +187,7 @@ class _Method:
         try:
             data = await asyncio.wait_for(context.read(), None if timeout == math.inf else timeout)
         except asyncio.TimeoutError:
-            raise Refusal(408, f"The request did not arrive within {timeout:g} seconds.") from None
+            raise HttpError(408, f"The request did not arrive within {timeout:g} seconds.") from None
         finally:
             self._server.arriving -= 1
         if data is grpc.aio.EOF:

@@ -36,10 +36,10 @@ class _Signal(enum.Enum):
 
 
 class _Worker:
-    """The supervisor's view of one."""
+    """One worker process, as the supervisor sees it."""
 
     def __init__(self, arguments: tuple[Any, ...], failed_starts: int) -> None:
-        self.failed_starts = failed_starts  # of those that it replaces, in a row
+        self.failed_starts = failed_starts  # how many workers in a row ended here before they were ready
         self.is_ready = self.owes_report = False
         self.samples: Samples = {}
         self.failure = ""
@@ -62,14 +62,14 @@ class Supervisor:
         self._set_up_logging = set_up_logging
         self._workers: list[_Worker] = []
         self._replacements: list[tuple[float, int]] = []  # when each is due, and its `failed_starts`
-        self._ended: Samples = {}  # of workers that have died, so that no counter falls
+        self._ended: Samples = {}  # the last counts of workers that have died, kept so that no counter falls
         self._serving: Serving = {}
         self._signals: list[int] = []
         self._is_serving = self._is_draining = False
         self._next_reports = 0.0
 
     def run(self, count: int, on_ready: Callable[[], None]) -> int:
-        """Until a signal has ended all workers. Returns the exit status."""
+        """Keep `count` workers alive until a signal has ended them all, and return the exit status."""
         for number in ENDING_SIGNALS:
             signal.signal(number, lambda number, frame: self._signals.append(number))
         try:

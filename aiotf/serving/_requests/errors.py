@@ -22,15 +22,11 @@ _STATUSES: dict[int, tuple[type[Error], ...]] = {
     504: (errors.DeadlineExceededError,),
 }
 # For the statuses whose gRPC code is not that of the error itself.
-_CODES = {
-    408: errors.DeadlineExceededError.code,
-    413: errors.ResourceExhaustedError.code,
-    503: errors.UnavailableError.code,
-}
+_CODES = {408: errors.DeadlineExceededError, 413: errors.ResourceExhaustedError, 503: errors.UnavailableError}
 
 
-class Refusal(Exception):
-    """An HTTP error that no error of aiotf's stands for."""
+class HttpError(Exception):
+    """A failure with an HTTP status, such as 413, that no class in `aiotf.errors` stands for."""
 
     def __init__(self, status: int, message: str, headers: Sequence[tuple[bytes, bytes]] = ()) -> None:
         super().__init__(message)
@@ -46,7 +42,7 @@ class ErrorReply(NamedTuple):
 
 def describe_failure(error: Exception) -> ErrorReply:
     status, code, message = 500, errors.InternalError.code, str(error)
-    if isinstance(error, Refusal):
+    if isinstance(error, HttpError):
         status = error.status
     elif isinstance(error, Error):
         status, code = next((status for status, kind in _STATUSES.items() if isinstance(error, kind)), 500), error.code
@@ -55,7 +51,7 @@ def describe_failure(error: Exception) -> ErrorReply:
         message = "The server failed. Its log has the cause."
     _drop_tracebacks(error)
     message = message[:_LONGEST_MESSAGE].encode(errors="backslashreplace").decode()
-    return ErrorReply(status, _CODES.get(status, code), message)
+    return ErrorReply(status, _CODES[status].code if status in _CODES else code, message)
 
 
 def _drop_tracebacks(error: BaseException | None) -> None:

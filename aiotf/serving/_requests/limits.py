@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from aiotf.errors import InvalidArgumentError, OverloadedError
 from aiotf.serving._catalog.config import require_limit
-from aiotf.serving._requests.errors import Refusal
+from aiotf.serving._requests.errors import HttpError
 
 # The first 64 KiB of a request do not count, so that large ones cannot shut out small ones. An ASGI server buffers as
 # much for every connection in any case. It is also the most that is converted on the loop rather than on a thread.
@@ -53,7 +53,7 @@ class Claim:
         """Refuse a request that could not grow to `size` now."""
         limits = self.limits
         if size > limits.max_body_bytes:
-            raise Refusal(
+            raise HttpError(
                 413, f"{what} is over the limit of {limits.max_body_bytes:,} bytes. Send fewer rows in a request."
             )
         if size - SMALL_BYTES - self._counted > max(0, limits.free_bytes):
@@ -114,11 +114,11 @@ async def on_thread(size: int, function: Callable[..., _T], *args: Any) -> _T:
         result: _T = work[1].result()
         return result
     finally:
-        work.clear()  # a cancelled child is left in a cycle, which must not hold the message
+        work.clear()  # A cancelled child task stays in a reference cycle, which would keep the message alive.
 
 
 def _do(work: list[Any]) -> None:
     try:
         work[1].set_result(work[0]())
     except Exception as error:
-        work[1].set_exception(error)  # the task group would wrap it
+        work[1].set_exception(error)  # Raised here, it would reach the caller in an ExceptionGroup.

@@ -13,7 +13,7 @@ import anyio
 from aiotf._disconnect import Disconnected, Message, Receive, Send, asyncio_task
 from aiotf._platform import monotonic
 from aiotf.errors import InvalidArgumentError
-from aiotf.serving._requests.errors import Refusal
+from aiotf.serving._requests.errors import HttpError
 from aiotf.serving._requests.limits import SMALL_BYTES, Claim, on_thread
 
 Header = tuple[bytes, bytes]
@@ -29,7 +29,7 @@ async def read_body(scope: Message, receive: Receive, claim: Claim) -> bytes:
         elif name == b"content-encoding":
             is_gzip = value.lower() in (b"gzip", b"x-gzip")
             if not is_gzip and value.lower() != b"identity":
-                raise Refusal(415, "A compressed body must be gzip.", [(b"accept-encoding", b"gzip")])
+                raise HttpError(415, "A compressed body must be gzip.", [(b"accept-encoding", b"gzip")])
     message = await _receive_within(claim.limits.upload_timeout, receive)
     body: bytes = message.get("body", b"")
     if message.get("more_body"):
@@ -39,7 +39,7 @@ async def read_body(scope: Message, receive: Receive, claim: Claim) -> bytes:
 
 
 async def _read_on(beginning: bytes, receive: Receive, claim: Claim) -> bytes:
-    """Each `SMALL_BYTES` must come within the timeout, so that a trickle counts as a stall."""
+    """Read the rest of a body. Each 64 KiB must come within `upload_timeout`, so that a trickle counts as a stall."""
     body = io.BytesIO()
     body.write(beginning)
     deadline, milestone = 0.0, 0
@@ -54,7 +54,7 @@ async def _read_on(beginning: bytes, receive: Receive, claim: Claim) -> bytes:
 
 
 async def _receive_within(seconds: float, receive: Receive) -> Message:
-    """On asyncio with a bare timer, since anyio's costs as much as parsing a small request."""
+    """The next message, or 408. asyncio gets a bare timer, since anyio's costs as much as parsing a small request."""
     message = None
     if (task := asyncio_task()) is None or sys.version_info < (3, 11) or seconds == math.inf:
         with anyio.move_on_after(seconds):
@@ -75,7 +75,7 @@ async def _receive_within(seconds: float, receive: Receive) -> Message:
         finally:
             timer.cancel()
     if message is None:
-        raise Refusal(408, "The upload has stalled.", [(b"connection", b"close")])
+        raise HttpError(408, "The upload has stalled.", [(b"connection", b"close")])
     if message["type"] == "http.disconnect":
         raise Disconnected
     return message

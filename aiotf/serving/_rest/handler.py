@@ -8,7 +8,7 @@ from aiotf._disconnect import CLIENT_LEFT, Disconnected, Message, Receive, Send,
 from aiotf._platform import monotonic
 from aiotf.serving._catalog.catalog import Catalog
 from aiotf.serving._requests import metadata
-from aiotf.serving._requests.errors import Refusal, describe_failure
+from aiotf.serving._requests.errors import HttpError, describe_failure
 from aiotf.serving._requests.limits import SMALL_BYTES, Claim, Limits, on_thread
 from aiotf.serving._rest.exchange import Header, read_body, respond
 from aiotf.serving._rest.json_text import serialize
@@ -40,7 +40,7 @@ async def handle(catalog: Catalog, limits: Limits, scope: Message, receive: Rece
     except Exception as error:
         status, _, message = describe_failure(error)
         body = serialize({"error": message})
-        headers = [*_JSON, *error.headers] if isinstance(error, Refusal) else _JSON
+        headers = [*_JSON, *error.headers] if isinstance(error, HttpError) else _JSON
     finally:
         claim.release()
         if route is not None and route.model in catalog.models:

@@ -39,7 +39,7 @@ def too_deep() -> InvalidArgumentError:
 
 def serialize(value: Any) -> bytes:
     text = orjson.dumps(value, to_lists, orjson.OPT_SERIALIZE_NUMPY)
-    if b"null" not in text:  # how orjson writes what is not finite
+    if b"null" not in text:  # orjson writes NaN and Infinity as null.
         return text
     # `json` holds the GIL, and so the loop, for seconds on a large output. It gets only the pieces that need it.
     if len(text) > _PIECE_BYTES:

@@ -20,7 +20,7 @@ from aiotf.serving._rest.json_text import parse, too_deep
 _Piece = TypeVar("_Piece")
 
 _PIECE_BYTES = 128 * 1024
-_DEEPEST = MOST_AXES + 3  # a tensor may lie in a row, in "instances", in the request
+_DEEPEST = MOST_AXES + 3  # A tensor's lists may lie in 3 more containers: a row, "instances" and the request.
 
 _BLANKS = re.compile(rb"[ \t\r\n]*")
 _KEY = re.compile(rb'("[^"]*")[ \t\r\n]*:')
@@ -30,7 +30,7 @@ _NESTING = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], 
 
 
 class _Long(Generic[_Piece]):
-    """An element that is longer than a piece is a piece by itself. Only such an element holds further long values."""
+    """A container, cut into pieces of 128 KiB. A longer element is a piece by itself, and may be a `_Long` too."""
 
     brackets: bytes
 
@@ -104,7 +104,7 @@ class _Cutter:
     def __init__(self, text: bytes, deadline: float) -> None:
         self._text = text
         self._deadline = deadline
-        # The same length, but every quote that is left begins or ends a string.
+        # The text with its escapes blanked out, so that offsets stay and every quote begins or ends a string.
         self._plain = text.replace(b"\\\\", b"__").replace(b'\\"', b"__") if b"\\" in text else text
 
     def value(self, start: int, depth: int) -> tuple[Any, int]:
@@ -149,7 +149,7 @@ class _Cutter:
                 raise _unexpected(end)
 
     def _last_cut(self, start: int) -> int | None:
-        """Within a piece from an element's `start`: the end of its container, or else that container's last comma."""
+        """Where the piece from `start` ends: at its container's end or last comma. None if neither is near."""
         window = self._plain[start : start + _PIECE_BYTES]
         places = np.flatnonzero(np.frombuffer(window.translate(_IS_MARK), np.bool_))
         marks = np.frombuffer(window, np.uint8)[places]

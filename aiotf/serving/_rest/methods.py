@@ -74,7 +74,7 @@ def _read_inputs(value: Any, specs: Mapping[str, TensorSpec]) -> Tensors:
 def _read_instances(instances: Any, specs: Mapping[str, TensorSpec]) -> tuple[int, Tensors]:
     if type(instances) not in (list, LongList) or not instances:
         raise InvalidArgumentError(f'"instances" must be a list of one or more rows, not {brief(instances)}.')
-    if type(instances) is list and not is_named(instances[0]):  # the usual case, which needs none of what follows
+    if type(instances) is list and not is_named(instances[0]):  # the usual case: a short list of bare rows
         return len(instances), decode_inputs(instances, specs)
     count, names = 0, None
     columns: dict[str, list[NDArray[Any]]] = {}
@@ -181,7 +181,7 @@ def _read_examples(request: dict[str, Any], claim: Claim, deadline: float) -> ND
     for piece in pieces_of(examples):
         claim_context(shared, len(serialized) + len(piece), claim)
         for features in piece:
-            require_time_left(deadline)  # a piece holds tens of thousands
+            require_time_left(deadline)  # One piece may hold tens of thousands of examples.
             serialized.append(shared + _example(features, f"Example {len(serialized)}", refuse_shared))
     return np.array(serialized, object)
 

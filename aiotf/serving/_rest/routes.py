@@ -5,7 +5,7 @@ import re
 from typing import NamedTuple
 
 from aiotf._formats.json_tensors import brief
-from aiotf.serving._requests.errors import Refusal
+from aiotf.serving._requests.errors import HttpError
 
 RUNS = frozenset({"predict", "classify", "regress"})
 
@@ -30,10 +30,12 @@ def find_route(method: str, path: str, root: str) -> Route:
     below = [path.removeprefix(prefix) for prefix in (root, root.rstrip("/"), "")]
     route = next(filter(None, map(_match, below)), None)
     if route is None:
-        raise Refusal(404, f"There is nothing at {brief(path)}. Use /v1/models/NAME[/versions/N or /labels/L]:predict.")
+        raise HttpError(
+            404, f"There is nothing at {brief(path)}. Use /v1/models/NAME[/versions/N or /labels/L]:predict."
+        )
     allowed = ("POST",) if route.action in RUNS else ("GET", "HEAD")
     if method not in allowed:
-        raise Refusal(405, f"{brief(path)} takes {allowed[0]}.", [(b"allow", ", ".join(allowed).encode())])
+        raise HttpError(405, f"{brief(path)} takes {allowed[0]}.", [(b"allow", ", ".join(allowed).encode())])
     return route
 
 

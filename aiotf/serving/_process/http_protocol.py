@@ -30,34 +30,34 @@ class HttpProtocol(HttpToolsProtocol):
         self._start_head_timer()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._stop_head_timer()
+        if self._head_timer is not None:
+            self._head_timer.cancel()
         super().connection_lost(exc)
 
+    # The next three run for every request, so they name the base class, which is faster than `super()`.
+
     def data_received(self, data: Any) -> None:
-        """The parser is fed no more at a time than the head has room for, so it never holds more than the limit."""
-        while data and not self._is_refused and not self.transport.is_closing():
-            room = _LARGEST_HEAD_BYTES - self._head_bytes
-            if not room:
-                self._refuse_head()
-                break
-            piece: Any
-            piece, data = (data, b"") if len(data) <= room else (memoryview(data)[:room], memoryview(data)[room:])
-            self._head_bytes += len(piece)
-            super().data_received(piece)
+        if (size := self._head_bytes + len(data)) > _LARGEST_HEAD_BYTES:
+            self._receive_in_pieces(memoryview(data))
+            return
+        self._head_bytes = size
+        HttpToolsProtocol.data_received(self, data)
         # Any byte stops uvicorn's keep-alive timer, and only a response starts it again.
         if self._is_idle():
             self._start_head_timer()
 
     def on_headers_complete(self) -> None:
         self._head_bytes = 0
-        self._stop_head_timer()
-        super().on_headers_complete()
+        if self._head_timer is not None:
+            self._head_timer.cancel()
+            self._head_timer = None
+        HttpToolsProtocol.on_headers_complete(self)
         if self._is_ending:
             self.cycle.keep_alive = False
 
     def on_body(self, body: bytes) -> None:
         self._head_bytes = 0
-        super().on_body(body)
+        HttpToolsProtocol.on_body(self, body)
 
     def send_400_response(self, msg: str) -> None:
         self._log_refusal(400)
@@ -78,10 +78,14 @@ class HttpProtocol(HttpToolsProtocol):
         if self._head_timer is None:
             self._head_timer = self.loop.call_later(_HEAD_SECONDS, self.transport.close)
 
-    def _stop_head_timer(self) -> None:
-        if self._head_timer is not None:
-            self._head_timer.cancel()
-            self._head_timer = None
+    def _receive_in_pieces(self, data: memoryview) -> None:
+        """The parser is fed no more at a time than the head has room for, so it never holds more than the limit."""
+        while data and not self._is_refused and not self.transport.is_closing():
+            if room := _LARGEST_HEAD_BYTES - self._head_bytes:
+                self.data_received(data[:room])
+                data = data[room:]
+            else:
+                self._refuse_head()
 
     def _refuse_head(self) -> None:
         """What follows is read and dropped until the head's timer ends it. A close now would reset the answer away."""

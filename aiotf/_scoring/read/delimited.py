@@ -20,7 +20,7 @@ from aiotf._formats.json_tensors import brief
 from aiotf._scoring.binding import FieldBinder
 from aiotf._scoring.read import quotes
 from aiotf._scoring.read.header import Header, count_filled, find_header
-from aiotf._scoring.read.numbers import NumberSpelling
+from aiotf._scoring.read.numbers import NumberSpelling, text_bytes
 from aiotf._scoring.read.source import ENCODING_ADVICE, UNDECODED, InputFile
 from aiotf._scoring.records import Block, Chunk
 
@@ -170,7 +170,7 @@ def _block(
     if header.is_spaced:
         columns = {index: _without_space(column) for index, column in columns.items()}
     together = pa.concat_arrays(list(columns.values())) if columns else pa.array([], pa.string())
-    all_bytes = (together.buffers()[2] or pa.py_buffer(b"")).to_pybytes()
+    all_bytes = text_bytes(together)
     if b"\r" in all_bytes:
         source.notices.correction = "it changed the line ends inside cells"
     for at in positions(pc.match_substring(together, _BAD_BYTE)) if _BAD_BYTE.encode() in all_bytes else ():

@@ -15,6 +15,11 @@ _SPACES = " '\xa0\u202f"  # Besides the point and the comma, these set off thous
 _OTHER_MARK = {".": ",", ",": "."}
 
 
+def text_bytes(texts: Any) -> bytes:
+    """The bytes of all the cells together. Searching these is many times as fast as searching each cell."""
+    return bytes(texts.buffers()[2] or b"")
+
+
 def _fits(texts: Any, mark: str) -> Any:
     """Which of the texts are numbers if `mark` is the decimal mark."""
     grouped = rf"[1-9]\d{{0,2}}([{_OTHER_MARK[mark]}{_SPACES}]\d{{3}})+"
@@ -22,15 +27,20 @@ def _fits(texts: Any, mark: str) -> Any:
 
 
 def _with_point(texts: Any, mark: str) -> Any:
-    ungrouped = pc.replace_substring_regex(texts, f"[{_OTHER_MARK[mark]}{_SPACES}]", "")
-    return pc.replace_substring(ungrouped, mark, ".")
+    data = text_bytes(texts)
+    for separator in _OTHER_MARK[mark] + _SPACES:
+        if separator.encode() in data:
+            texts = pc.replace_substring(texts, separator, "")
+    return pc.replace_substring(texts, mark, ".")
 
 
 class NumberSpelling:
-    """How one file writes its numbers. `first_cells` are the columns of numbers in its first rows."""
+    """How one file writes its numbers.
+
+    `first_cells` are the columns of numbers in its first rows. `separator` is None for a table of one column.
+    """
 
     def __init__(self, source: InputFile, separator: str | None, first_cells: Sequence[Any]) -> None:
-        """`separator` is None for a table of one column."""
         self._given, self._notices, self._separator = source.flags.decimal, source.notices, separator
         self._shown = None  # The decimal mark that those rows prove, as 1,5 does and 1,500 does not.
         if self._given is None and separator != "," and first_cells:
@@ -44,7 +54,7 @@ class NumberSpelling:
         # Semicolons stand where the comma is the decimal mark. Elsewhere 12.000 is doubtful only for an integer.
         is_european = self._separator == ";"
         doubts_point = self._shown != "." and self._separator != "," and (is_european or dtype.numpy.kind in "iu")
-        all_bytes = (cells.buffers()[2] or pa.py_buffer(b"")).to_pybytes()
+        all_bytes = text_bytes(cells)
         if not (self._given or b"," in all_bytes or (doubts_point and b"." in all_bytes)):
             return cells, {}
         texts = pc.utf8_trim_whitespace(cells).fill_null("")

@@ -21,7 +21,7 @@ from aiotf.errors import DeadlineExceededError, Error, InvalidArgumentError, Res
 
 # Errors that no caller's rows are the cause of, so that a smaller batch would meet them too.
 _NO_ROW_AT_FAULT = (DeadlineExceededError, UnavailableError)
-# A run that a caller has left is too slow once it has taken so many usual runs, and at least so long.
+# A run that a caller has left is too slow once it has taken three times as long as usual, and at least 0.1 s.
 _SLOW_RUNS, _SLOW_SECONDS = 3, 0.1
 
 
@@ -60,7 +60,7 @@ class BatchRunner:
         plan = self._endpoint.plan
         rows, key = self._layout.classify(arrays)
         try:
-            self._independence.require_no_doubt()
+            self._independence.require_joinable(key, arrays)
             sizes = () if self._independence.writer else self._sizes
         except NotBatchable:
             sizes = ()
@@ -74,7 +74,7 @@ class BatchRunner:
         """Whether these rows, run together, get the answers that they would get singly."""
         rows, key = self._layout.classify(arrays)
         try:
-            self._independence.require_no_doubt()
+            self._independence.require_joinable(key, arrays)
             if key is not None and rows > 1:
                 self._independence.check(job, key, [arrays], arrays, None)
         except NotBatchable:
@@ -108,7 +108,7 @@ class BatchRunner:
             first.batch_size = first.rows
             first.value = present(self._counted_run(batch, first.arrays, first.rows))
             return
-        self._independence.require_no_doubt()
+        self._independence.require_joinable(key, first.arrays)
         if len(calls) == 1:
             first.batch_size = self._size_for(min(first.rows, self._settings.max_size))
             first.value = present(self._run_in_parts(batch, key, first.arrays, first.rows))
@@ -163,7 +163,7 @@ class BatchRunner:
             self._endpoint.recorder.count_run(perf_counter() - start, size)
 
     def _slow_seconds(self) -> float:
-        # The 0 stands against the first run, which optimizes the graph.
+        # A plan's first run is slow, as it optimizes the graph. With a 0 beside it, that run alone is not the median.
         return max(_SLOW_SECONDS, _SLOW_RUNS * statistics.median_low([0, *self._recent_seconds.copy()]))
 
 

@@ -26,6 +26,7 @@ class Endpoint:
 
     def __init__(self, plan: RunPlan, feeds: Sequence[Feed], recorder: Recorder) -> None:
         self.plan = plan
+        self.saved_plan = plan  # stays the user's own graph when `plan` is replaced by an optimized one
         self.feeds = feeds
         self.recorder = recorder
         self.owner = plan.runtime.lifetime

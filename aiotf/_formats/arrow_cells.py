@@ -41,13 +41,9 @@ def decoded(cells: Any) -> Any:
         return decoded(cells.dictionary).take(cells.indices)
     if pa.types.is_run_end_encoded(cells.type):
         return decoded(pc.run_end_decode(cells))
-    if pa.types.is_string_view(cells.type) or pa.types.is_binary_view(cells.type):
-        kind = pa.large_string() if pa.types.is_string_view(cells.type) else pa.large_binary()
-        try:
-            return cells.cast(kind)
-        except pa.ArrowNotImplementedError:  # pyarrow 17 has no such cast.
-            return pa.array(cells.to_pylist(), kind)
-    return cells
+    if pa.types.is_string_view(cells.type):
+        return cells.cast(pa.large_string())
+    return cells.cast(pa.large_binary()) if pa.types.is_binary_view(cells.type) else cells
 
 
 def plain(cells: Any) -> Any:

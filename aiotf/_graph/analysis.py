@@ -44,6 +44,15 @@ def read_program(roots: Iterable[Operation], fed: Collection[Output] = (), *, we
     return Program(nodes, functions_called_by([nodes[caller.name] for caller in callers], library))
 
 
+def add_shapes(program: Program, operations: Iterable[Operation]) -> None:
+    """Give the nodes their `_output_shapes`, which those in an exported model's functions have already."""
+    for operation in operations:
+        shapes = program.nodes[operation.name].attr["_output_shapes"].list.shape
+        del shapes[:]
+        for shape in (output.shape for output in operation.outputs):
+            shapes.add(unknown_rank=shape is None, dim=[{"size": -1 if size is None else size} for size in shape or ()])
+
+
 def calls_functions(operation: Operation) -> bool:
     definition = registered_ops().get(operation.type)
     if definition is None:  # its type is the name of a function

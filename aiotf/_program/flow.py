@@ -10,6 +10,8 @@ from aiotf._program.program import Program
 from aiotf._program.references import Reference, data_inputs, node_of
 from aiotf._util.toposort import needs_first
 
+_MOST_PASSES = 64
+
 Fact = TypeVar("Fact", bound=Hashable)
 
 
@@ -39,20 +41,29 @@ class Flow(abc.ABC, Generic[Fact]):
             return facts[min(self._position(nodes[source.node], source), len(facts) - 1)]
 
         def earlier(name: str) -> list[str]:
-            sources = map(node_of, nodes[name].input)
-            return [source for source in sources if source in nodes and nodes[source].op not in kinds.BACK_EDGES]
+            needed = map(node_of, nodes[name].input)
+            return [source for source in needed if source in nodes and nodes[source].op not in kinds.BACK_EDGES]
+
+        def sources(node: Any) -> list[str]:
+            """A constant in a TF1 branch counts as taking the condition, to which only a control input ties it."""
+            pivots = (nodes.get(node_of(text)) for text in node.input if node.op == "Const")
+            switches = (nodes.get(node_of(pivot.input[0])) for pivot in pivots if pivot and pivot.op == "Identity")
+            return data_inputs(node) or [
+                x.name for x in switches if x and x.op == "Switch" and x.input[0] == x.input[1]
+            ]
 
         order = [nodes[name] for name in needs_first(nodes, earlier)]
         has_cycles = any(node.op in kinds.BACK_EDGES for node in order)
-        while True:
+        for _ in range(_MOST_PASSES):
             before = dict(known)
             for node in order:
-                inputs = list(map(fact, data_inputs(node)))
+                inputs = list(map(fact, sources(node)))
                 callee = node.attr["f"].func.name if node.op in kinds.CALLS else node.op
                 is_call = callee in self.program.functions
                 known[node.name] = self.call(callee, inputs) if is_call else self.apply(node, inputs)
             if not has_cycles or known == before:
                 return fact
+        raise RecursionError("The facts about a loop do not settle.")
 
     def call(self, name: str, arguments: Sequence[Fact]) -> list[Fact]:
         """The facts about a function's results. Raises RecursionError for one that calls itself."""

@@ -73,6 +73,7 @@ class RunPlan:
         targets: Sequence[Operation],
     ) -> None:
         self.feed_names = [feed.name for feed in feeds]
+        self.fetch_names = [fetch.name for fetch in fetches]
         self._feed_dtypes = [feed.dtype for feed in feeds]
         if len(set(feeds)) < len(feeds):
             twice = next(name for name in self.feed_names if self.feed_names.count(name) > 1)
@@ -101,7 +102,7 @@ class RunPlan:
 
     def traits(self) -> Traits:
         if self._traits is None:
-            self._traits = traits_of(self.program(), [fetch.name for fetch in self.elements().fetches])
+            self._traits = traits_of(self.program(), self.fetch_names)
         return self._traits
 
     def for_feeds(self, arrays: Sequence[Array]) -> "RunPlan":

@@ -347,7 +347,7 @@ async def test_a_caller_who_leaves_stops_its_half_of_a_failed_batch(one_worker):
     n = graph.placeholder("int64", [None])
     longest = graph.op("Max", n, 0) // graph.op("Sign", graph.op("Min", n, 0))  # a row of 0 fails its batch
     (count,) = graph.while_loop(lambda i: i < longest, lambda i: [i + 1], [graph.constant(0, "int64")])
-    ends = {"inputs": {"n": n}, "outputs": {"y": n + graph.op("Minimum", count, 0)}}
+    ends = {"inputs": {"n": n}, "outputs": {"y": n + count * 0}}
     model = await aiotf.Model.from_graph(graph, **ends, executor=one_worker, batching=Batching())
     async with model, calls() as start:
         async with occupied(one_worker):

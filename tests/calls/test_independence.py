@@ -56,14 +56,14 @@ def warnings_in(caplog):
 @pytest.mark.parametrize(
     ("name", "signature", "inputs", "blamed"),
     [
-        ("vectorizer", None, TEXTS, "The op StringSplitV2"),
-        ("functions", "to_tensor", TEXTS, "The op StringSplitV2"),
+        ("vectorizer", None, TEXTS, "The op RaggedTensorToTensor"),
+        ("functions", "to_tensor", TEXTS, "The op RaggedTensorToTensor"),
         ("functions", "parse", RECORDS, "The op ParseExampleV2"),
         ("functions", "boolean_mask", [[[3, 4, 0]], [[0, 0, 0]], [[0, 5, 0]]], "The op Where"),
-        ("functions", "cut_to_longest", NUMBERS, "The op StridedSlice"),
-        ("functions", "until_all_are_done", NUMBERS, "The op TensorListSetItem"),
-        ("functions", "centre", NUMBERS, "The output 'y' depends on the other rows"),
-        ("functions", "running_total", [[[1, 2]]] * 3, "The output 'y' depends on the other rows"),
+        ("functions", "cut_to_longest", NUMBERS, "The op Max"),
+        ("functions", "until_all_are_done", NUMBERS, "The op Any"),
+        ("functions", "centre", NUMBERS, "The op Mean"),
+        ("functions", "running_total", [[[1, 2]]] * 3, "The op Cumsum"),
     ],
 )
 async def test_what_cannot_be_batched_runs_alone(
@@ -75,6 +75,7 @@ async def test_what_cannot_be_batched_runs_alone(
     (line,) = warnings_in(caplog)
     assert f"'{signature or 'serving_default'}'" in line
     assert blamed in line
+    assert "assume_independent" in line
 
 
 @pytest.mark.parametrize(("signature", "name"), [("total", "total"), ("constant", "labels"), ("column_sum", "columns")])
@@ -84,7 +85,7 @@ async def test_an_output_without_the_batch_axis_is_never_sliced(
     # Three calls of three columns: the last two outputs have as many elements as the batch has rows.
     await check_against_lone_calls(await load(exports / "toolbox"), [[[1, 2, 3]]] * 3, signature)
     (line,) = warnings_in(caplog)
-    assert f"'{name}' has shape" in line
+    assert f"output '{name}'" in line
 
 
 @pytest.mark.parametrize("signature", ["centre", "running_total"])
@@ -96,14 +97,6 @@ async def test_nor_does_splitting_or_filling_one_call_change_its_answer(load, se
     x = np.arange(4 * rows).reshape(rows, 4) ** 2
     y = (await (await load("functions", **settings)).predict(x, signature=signature))["y"]
     np.testing.assert_allclose(y, x - x.mean(0) if signature == "centre" else x.cumsum(0), atol=1e-4)
-
-
-async def test_batches_of_equal_rows_do_not_prove_that_rows_do_not_mix(load, check_against_lone_calls):
-    model = await load("functions")
-    for value in range(6):
-        await check_against_lone_calls(model, [[[value, 1]]] * 3, "centre")
-    assert model.stats().batch_sizes[3] == 6
-    await check_against_lone_calls(model, [[[value, 1]] for value in range(3)], "centre")
 
 
 async def test_batches_of_equal_lengths_do_not_prove_that_padding_is_ignored(load, check_against_lone_calls, caplog):

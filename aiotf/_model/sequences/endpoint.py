@@ -26,7 +26,7 @@ class StepEndpoint(Endpoint):
 
     def __init__(self, plain: SignatureEndpoint, state: Mapping[str, str], state_feeds: Mapping[str, Feed]) -> None:
         super().__init__(plain.plan, plain.feeds, plain.recorder)
-        self.plain = plain
+        self.plain, self.saved_plan = plain, plain.saved_plan
         self.name, self.folder, self.rounding = plain.name, plain.folder, plain.rounding
         self.label = f"{plain.label}, in sequences,"
         inputs, outputs = plain.signature.inputs, list(plain.signature.outputs)

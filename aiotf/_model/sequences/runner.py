@@ -58,7 +58,7 @@ class StepRunner(BatchRunner):
             first.batch_size = first.rows
             first.value = self._endpoint.outcome(first.args[0], self._counted_run(batch, first.arrays, first.rows))
             return
-        self._independence.require_no_doubt()
+        self._independence.require_joinable(key, first.arrays)
         if len(calls) > 1 and self._may_repeat():
             start = perf_counter()
             batch.too_slow_at = lambda: start + patience * self._slow_seconds()

@@ -18,8 +18,6 @@ Key = tuple[tuple[int, Hashable], ...]
 
 # A larger shared input is the same only if it is the same array, since comparing it would cost more than it saves.
 _MOST_BYTES_COMPARED = 1 << 16
-# A batch takes no more calls once it holds so much. Larger ones outgrow the CPU's caches, and run slower.
-_MOST_JOINED_BYTES = 1 << 20
 # Padded calls share a batch if their sizes are within this ratio, or are both so small that padding costs nothing.
 _SIZE_RATIO, _SMALL_SIZE = 1.25, 8
 
@@ -54,7 +52,7 @@ class Layout:
         return array
 
     def classify(self, arrays: Sequence[Array]) -> tuple[int, Key | None]:
-        """A call's number of rows, and what it must have in common with its company. None: it runs as it is."""
+        """A call's number of rows, and what it must have in common with its company. Without a key, it runs alone."""
         if not self._goes_by_shape:
             return self._classify(arrays)
         last, shape = self._last, arrays[0].shape
@@ -80,10 +78,9 @@ class Layout:
                 key.append((JOINED, array.shape[1:]))
         return (rows, tuple(key)) if rows else (0, None)
 
-    def most_rows(self, key: Key, arrays: Sequence[Array]) -> int:
-        """Of a batch of calls like this one."""
-        row_bytes = sum([array.nbytes // len(array) for array in _by_row(key, arrays)])
-        return max(1, _MOST_JOINED_BYTES // max(row_bytes, 1))
+    def row_bytes(self, key: Key, arrays: Sequence[Array]) -> int:
+        """What one row of this call counts for against a batch's limit on bytes."""
+        return sum([array.nbytes // len(array) for array in _by_row(key, arrays)])
 
     def join(self, key: Key, calls: Sequence[Sequence[Array]]) -> list[Array]:
         return [self.join_input(i, role, [arrays[i] for arrays in calls]) for i, (role, _) in enumerate(key)]

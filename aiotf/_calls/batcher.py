@@ -11,6 +11,7 @@ from aiotf._calls.batch import Batch
 from aiotf._calls.batch_layout import Key, Layout
 from aiotf._calls.batch_runner import BatchRunner
 from aiotf._calls.batching import Batching
+from aiotf._calls.byte_limit import LEAST_BYTES, ByteLimit
 from aiotf._calls.call import Call, Endpoint
 from aiotf._calls.independence import NotBatchable
 from aiotf._core.job import WAITING
@@ -22,7 +23,7 @@ from aiotf.errors import Error
 
 # A batch that is held open looks this often whether the session is closing or its callers have left.
 _HOLD_POLL_SECONDS = 0.02
-# To fill the oldest call's batch, so many batches' worth of later calls are looked at.
+# To fill the oldest call's batch, later calls are looked at, up to this many times `max_size` of them.
 LOOK_AHEAD_BATCHES = 32
 
 
@@ -66,8 +67,9 @@ class Batcher:
         self._most_running = min(self._pool.workers, max(2, usable_cpus()))
         self._arrived = Bell()
         self._given_up = False
-        # Only on CPUs do large batches run slower, and the first batch finds out where it is. Allowed sizes overrule.
+        # Only on CPUs do large batches run slower. It is None until the first batch has listed the devices.
         self._limits_bytes: bool | None = False if settings.allowed_sizes else None
+        self._byte_limit = ByteLimit(endpoint.label)
 
     def add(self, call: Call) -> None:
         """Under LOCK."""
@@ -107,9 +109,26 @@ class Batcher:
         key = self._gather(batch)
         if batch.calls:
             try:
-                self.runner.answer(batch, key, batch.calls)
+                self._answer(batch, key)
             except NotBatchable:
                 self._give_up(batch)
+
+    def _answer(self, batch: Batch, key: Key | None) -> None:
+        """Run the batch, and time it if its rows are so large that the limit on bytes matters."""
+        calls, limit = batch.calls, self._byte_limit
+        row_bytes = self._layout.row_bytes(key, calls[0].arrays) if key is not None and self._limits_bytes else 0
+        if row_bytes * self._max_size <= LEAST_BYTES:
+            self.runner.answer(batch, key, calls)
+            return
+        rows = sum(call.rows for call in calls)
+        with_one_more = rows + calls[0].rows
+        is_full = with_one_more <= self._max_size and with_one_more * row_bytes > limit.bytes
+        start = limit.begin(others_wait=bool(self._arrivals or self._groups.get(key)))
+        try:
+            self.runner.answer(batch, key, calls)
+        finally:
+            has_failed = batch.stopped or any(call.error is not None for call in calls)
+            limit.end(start, 0 if has_failed else rows * row_bytes, is_full)
 
     def _gather(self, batch: Batch) -> Key | None:
         """Give the batch its calls, and return their key."""
@@ -124,6 +143,8 @@ class Batcher:
             with LOCK:
                 self._join_groups(calls, keys)
                 group = self._oldest_group()
+                if group is not None:  # the limit on bytes may have changed
+                    group.most_rows = self._most_rows(group.key, next(iter(group)))
                 calls, is_full = ([], False) if group is None else self._first_batch(group)
                 sorts_more = bool(self._arrivals) and not is_full and rounds < LOOK_AHEAD_BATCHES
                 delay = 0.0
@@ -132,7 +153,8 @@ class Batcher:
                     if delay > 0 and (full := self._full_group()) is not None:
                         group, calls, delay = full, self._first_batch(full)[0], 0.0
                 if not sorts_more and delay <= 0:
-                    self._take(batch, calls, group is not None and is_full and group.most_rows < self._max_size)
+                    is_cut_short = group is not None and is_full and group.most_rows < self._max_size
+                    self._take(batch, calls, is_cut_short and self._byte_limit.bytes == LEAST_BYTES)
                     break
             if not self._arrivals:
                 self._arrived.wait(True, min(delay, _HOLD_POLL_SECONDS))
@@ -165,7 +187,8 @@ class Batcher:
     def _most_rows(self, key: Key | None, call: Call) -> int:
         if key is None:
             return 0
-        return min(self._max_size, self._layout.most_rows(key, call.arrays)) if self._limits_bytes else self._max_size
+        row_bytes = self._layout.row_bytes(key, call.arrays) if self._limits_bytes else 0
+        return min(self._max_size, max(1, self._byte_limit.bytes // row_bytes)) if row_bytes else self._max_size
 
     def _classify_arrivals(self) -> tuple[list[Call], list[Key | None]]:
         """Convert a batch's worth, which takes time and so is not done under LOCK. A bad input fails here, alone."""
@@ -242,7 +265,8 @@ class Batcher:
                     call.abort(deadline_error())
         batch.take(wanted)
         self._gathering = None
-        if not could_not_grow:  # holding the next one back would make it no larger, so it gets a worker like any call
+        # Holding back the batch after a small, full one would make it no larger, so it gets a worker like any call.
+        if not could_not_grow:
             self._running.add(batch)
         if self._arrivals or (self._groups and self._oldest_group()):
             self._start_batch()

@@ -75,10 +75,10 @@ class StepLayout(Layout):
         """A batch in which these inputs were padded gave other answers. The state is the last to be blamed."""
         self.front_padded -= (padded - self._state_names.keys()) or self.front_padded
 
-    def most_rows(self, key: Key, arrays: Sequence[Array]) -> int:
+    def row_bytes(self, key: Key, arrays: Sequence[Array]) -> int:
         """State is left out of the limit on bytes: a step saves reading the weights, however long its state is."""
         others = [index for index in range(len(key)) if index not in self._state_names]
-        return super().most_rows(tuple(key[index] for index in others), [arrays[index] for index in others])
+        return super().row_bytes(tuple(key[index] for index in others), [arrays[index] for index in others])
 
     def state_bytes(self, arrays: Sequence[Array]) -> int:
         return sum([arrays[index].nbytes for index in self._state_names])

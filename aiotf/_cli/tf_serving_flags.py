@@ -38,7 +38,7 @@ _WITH_EFFECT: dict[str, Any] = {
     "rest_api_timeout_in_ms": _whole,
     "grpc_socket_path": str,
     "grpc_channel_arguments": str,
-    "enable_grpc_healthcheck_service": _truth,  # It is always on.
+    "enable_grpc_healthcheck_service": _truth,
     "enable_serialization_as_tensor_content": _truth,
     "ssl_config_file": str,
     "use_alts_credentials": _truth,
@@ -94,6 +94,8 @@ def translate(flags: argparse.Namespace) -> None:
     for name, remark in _REMARKS.items():
         if name.rstrip("?") in theirs:
             logger.warning("%s", f"--{name.rstrip('?')} has no effect in aiotf. {remark}".strip())
+    if theirs.get("enable_grpc_healthcheck_service") is False:
+        logger.warning("--enable_grpc_healthcheck_service has no effect in aiotf. That service is always on.")
     if theirs and flags.host is None:
         logger.warning("Only this machine can connect. To accept others, as TF Serving does, add --host=0.0.0.0.")
     flags.host = "127.0.0.1" if flags.host is None else flags.host

@@ -62,15 +62,15 @@ async def _serve(app: App, settings: ProcessSettings, on_ready: Callable[[list[s
     server = _Server(app, settings)
     app._catalog.waits_for_models = settings.waits_for_models
     async with app:
+        if settings.grpc is not None:
+            from aiotf.serving._grpc.server import GrpcServer  # which needs an extra
+
+            server.grpc = GrpcServer(app._catalog, app._limits, settings.grpc)
         for number in ENDING_SIGNALS:
             signal.signal(number, server.handle_exit)
         gc.freeze()  # a full collection would stall every request to look at what never dies
         gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
         sockets = [] if settings.http is None else [ports.listen(settings.http, settings.is_worker)]
-        if settings.grpc is not None:
-            from aiotf.serving._grpc.server import GrpcServer  # which needs an extra
-
-            server.grpc = GrpcServer(app._catalog, app._limits, settings.grpc)
         on_ready(await server.grpc.start() if server.grpc else [])
         await server.serve(sockets)
     if server.grpc:

@@ -15,6 +15,7 @@ from aiotf._disconnect import CLIENT_LEFT
 from aiotf._formats.json_tensors import brief
 from aiotf._formats.serving_messages import message_class
 from aiotf._platform import monotonic
+from aiotf._util.schemas import message_classes
 from aiotf.errors import InvalidArgumentError, OverloadedError, UnavailableError, UnimplementedError
 from aiotf.serving._catalog.catalog import Catalog
 from aiotf.serving._catalog.served import Served
@@ -52,6 +53,10 @@ _OPTIONS = {
 }
 # grpcio hands over only whole messages, so those that are arriving can be bounded only by their number.
 _MOST_ARRIVING = 1024
+_COUNT_INPUTS_ABOVE_BYTES = 1024 * 1024
+_MOST_INPUTS = 10_000
+_UnparsedInputs = message_classes({"PredictRequest": {"inputs": (2, "repeated bytes")}})("PredictRequest")
+# A call that grpcio ends this soon, before its request is read, is logged as too large.
 _AT_ONCE_SECONDS = 0.1
 # Before an exit, the last answer gets this long to leave the kernel's buffer, which a reset connection would drop.
 _LINGER_SECONDS = 0.5
@@ -198,6 +203,8 @@ class _Method:
             raise InvalidArgumentError("The call has no request.")
         claim.grow_to(len(data))
         try:
+            if self._action == "predict" and len(data) > _COUNT_INPUTS_ABOVE_BYTES:
+                _require_few_inputs(data)
             return self._request_class.FromString(data), len(data)  # Parsing holds the GIL, so a thread is no use.
         except DecodeError:
             raise InvalidArgumentError(f"The message is not a valid request for {self._name}.") from None
@@ -235,6 +242,12 @@ class _Method:
 
 class _EndedByGrpc(Exception):
     """The call ended before its request was read, and grpcio has given the client its status."""
+
+
+def _require_few_inputs(request: bytes) -> None:
+    """Parsed in full, a message of a million empty inputs would take twenty times its size."""
+    if (count := len(_UnparsedInputs.FromString(request).inputs)) > _MOST_INPUTS:
+        raise InvalidArgumentError(f"The request has {count:,} inputs, and the limit is {_MOST_INPUTS:,}.")
 
 
 def _is_past_deadline(context: Any, status: int, seconds: float) -> bool:

@@ -190,3 +190,17 @@ async def test_only_so_many_messages_may_be_arriving(models, monkeypatch):
         await slow.write(grpc_request("m"))
         assert await code_of(slow) == "OK"
         assert await code_of(channel.unary_unary(GRPC_PREDICT)(grpc_request("m"))) == "OK"
+
+
+async def test_a_large_message_of_unused_inputs_is_refused_before_it_is_parsed(models):
+    unused = b"".join(b"\x12\x0a\x0a\x08%08d" % number for number in range(100_000))  # entries of `inputs`
+    rows = {
+        "dtype": "DT_FLOAT",
+        "tensor_shape": {"dim": [{"size": 2**18}, {"size": 2}]},
+        "tensor_content": bytes(2**21),
+    }
+    async with clients(create_app({"m": models / "times_two"})) as (_, channel):
+        predict = channel.unary_unary(GRPC_PREDICT)
+        refused = predict(grpc_request("m") + unused)
+        assert (await code_of(refused), "100,001 inputs" in await refused.details()) == ("INVALID_ARGUMENT", True)
+        assert await code_of(predict(predict_request({"name": "m"}, x=rows))) == "OK"

@@ -72,7 +72,8 @@ class Claim:
         Nobody knew their size before the run, so they may overdraw the budget. They are refused only if other requests
         have spent all of it.
         """
-        size = sum(map(_bytes_in, outputs.values()))
+        # For an array of strings, `nbytes` counts only the pointers.
+        size = sum(a.nbytes + (sum(map(len, a.flat)) if a.dtype.hasobject else 0) for a in outputs.values())
         if size <= SMALL_BYTES:
             return function(outputs)
         with self.limits.lock:
@@ -89,11 +90,6 @@ class Claim:
     def _count(self, more: int) -> None:
         self._counted += more
         self.limits.free_bytes -= more
-
-
-def _bytes_in(array: NDArray[Any]) -> int:
-    """For an array of strings, `nbytes` counts only the pointers."""
-    return array.nbytes + (sum(map(len, array.flat)) if array.dtype.hasobject else 0)
 
 
 async def on_thread(size: int, function: Callable[..., _T], *args: Any) -> _T:

@@ -141,6 +141,14 @@ PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "TF_DeviceListName": (c_char_p, P, c_int, STATUS),
     "TF_DeviceListType": (c_char_p, P, c_int, STATUS),
     "TF_DeviceListMemoryBytes": (c_int64, P, c_int, STATUS),
+    # Checkpoints
+    "TF_NewCheckpointReader": (P, c_char_p, STATUS),
+    "TF_DeleteCheckpointReader": (None, P),
+    "TF_CheckpointReaderSize": (c_int, P),
+    "TF_CheckpointReaderGetVariable": (c_char_p, P, c_int),
+    "TF_CheckpointReaderGetVariableDataType": (c_int, P, c_char_p),
+    "TF_CheckpointReaderGetVariableNumDims": (c_int, P, c_char_p),
+    "TF_CheckpointReaderGetVariableShape": (None, P, c_char_p, P, c_int, STATUS),
     # Eager contexts
     "TFE_NewContextOptions": (P,),
     "TFE_DeleteContextOptions": (None, P),

@@ -11,12 +11,15 @@ from aiotf._calls.call import Call, Endpoint
 from aiotf._calls.stats import Recorder
 from aiotf._core.job import NO_OWNER, Job
 from aiotf._core.lifetime import Closeable
+from aiotf._core.threads import background
 from aiotf._core.wakeup import wait
 from aiotf._graph.graph import Graph
 from aiotf._graph.lookup import fed_output
 from aiotf._graph.operation import Operation, Output
 from aiotf._loading.saved_model import ModelSource, Tags
+from aiotf._loading.urls import require_local
 from aiotf._ops.libraries import OpLibraries
+from aiotf._saving.checkpoints import restore_checkpoint, save_checkpoint
 from aiotf._session.native_session import NativeSession
 from aiotf._session.plan import Feed, RunOptions, RunPlan
 from aiotf._util.messages import listing
@@ -191,6 +194,35 @@ class Session(Closeable):
         rebuild = flatten(fetches, fetched)
         feeds = [feed_list] if isinstance(feed_list, (str, Output, Operation)) else list(feed_list or ())
         return SessionCallable(self, self._request(feeds, fetched, _flat(targets)), rebuild, batching)
+
+    async def save(self, prefix: str | os.PathLike[str], *, timeout: float | None = None) -> None:
+        """Write the variables and mutable tables as a TensorFlow checkpoint: PREFIX.index and PREFIX.data-*.
+
+        prefix: such as "runs/step-100". Its folder is made, and an earlier checkpoint with that prefix is replaced.
+        timeout: seconds from the call, after which it is cancelled and raises `DeadlineExceededError`.
+
+        It waits for the runs that are writing state, and holds new ones back while it writes, so it is never half a
+        step. If it fails or is cancelled, no file changes. Raises `FailedPreconditionError` for a variable that has
+        no value yet, and `ResourceExhaustedError` if the disk is full.
+
+            await session.save("runs/step-100")
+            tf.train.load_checkpoint("runs/step-100").get_tensor("weights")
+        """
+        job = Job(background, self._lifetime, save_checkpoint, self._runtime, require_local("prefix", prefix))
+        await wait(job, timeout)
+
+    async def restore(self, prefix: str | os.PathLike[str], *, timeout: float | None = None) -> None:
+        """Give the variables and mutable tables their values from a checkpoint. They need no initializer then.
+
+        prefix: as given to `save`, or to TensorFlow's `tf.compat.v1.train.Saver`.
+        timeout: seconds from the call, after which it is cancelled and raises `DeadlineExceededError`.
+
+        Raises `NotFoundError` if the checkpoint is missing or lacks a variable, `InvalidArgumentError` if it has one
+        of another type or shape, and `DataLossError` if it is damaged. Nothing has changed then. A cancelled restore
+        is made whole or not at all. It falls between the runs that write, but one that only reads may overlap it.
+        """
+        job = Job(background, self._lifetime, restore_checkpoint, self._runtime, require_local("prefix", prefix))
+        await wait(job, timeout)
 
     async def list_devices(self, *, timeout: float | None = None) -> list[Device]:
         runtime = self._runtime

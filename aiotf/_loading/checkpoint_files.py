@@ -1,6 +1,8 @@
 """The files of a TensorFlow checkpoint: PREFIX.index, PREFIX.data-00000-of-00001 and, from TF1, PREFIX.meta."""
 
+import contextlib
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -9,7 +11,7 @@ from google.protobuf.message import DecodeError
 from aiotf._util.checks import is_file, is_folder, read_file
 from aiotf._util.messages import listing
 from aiotf._values import protos
-from aiotf.errors import DataLossError, NotFoundError
+from aiotf.errors import DataLossError, NotFoundError, OutOfRangeError
 
 _Path = TypeVar("_Path", bound=Path)
 
@@ -85,6 +87,21 @@ def require_checkpoint(path: Path) -> Path:
     found = [prefix.name for prefix in _prefixes_in(folder)]
     hint = f" The checkpoints in {folder} are {listing(found)}." if found else ""
     raise NotFoundError(f"There is no checkpoint at {path}: {prefix_of(path).name}.index does not exist.{hint}")
+
+
+@contextlib.contextmanager
+def reading_variables(path: Path) -> Iterator[None]:
+    """Explains TensorFlow's errors in reading the checkpoint that is at `path`, or below it."""
+    try:
+        yield
+    except (OutOfRangeError, DataLossError) as error:
+        raise DataLossError(f"The files of {path} are damaged or cut short: copy them again. {error}") from None
+    except NotFoundError as error:
+        if "[" in str(path) and "matching files" in str(error):
+            raise NotFoundError(
+                f"TensorFlow takes the '[' in {path} for a pattern. Rename it, or link to it."
+            ) from None
+        raise
 
 
 def _prefixes_in(folder: Path) -> list[Path]:

@@ -12,12 +12,12 @@ from aiotf._graph.graph import Graph
 from aiotf._graph.importing import read_graph_def
 from aiotf._graph.lookup import fed_output
 from aiotf._graph.operation import Operation, Output
-from aiotf._loading.checkpoint_files import meta_file_for, read_meta_file
+from aiotf._loading.checkpoint_files import meta_file_for, read_meta_file, reading_variables
 from aiotf._loading.diagnosis import check_ops_registered
 from aiotf._loading.initialization import restore_checkpoint, run_targets
 from aiotf._loading.model_files import advice_for_graph
 from aiotf._loading.remote_models import download_graph
-from aiotf._loading.saved_model import ModelSource, Opened, aborted_on_failure, as_list, reading_variables
+from aiotf._loading.saved_model import ModelSource, Opened, aborted_on_failure, as_list
 from aiotf._loading.scratch import Scratch
 from aiotf._loading.urls import Url
 from aiotf._ops.attrs import Constant, encode_attr
@@ -85,7 +85,7 @@ class GraphSource(ModelSource):
             runtime.open()
             if not self.target:
                 _place(runtime)
-            with reading_variables():
+            with reading_variables(path):
                 restored = [] if meta_file is None else restore_checkpoint(job, runtime, meta_graph, meta_file)
             for name in self._init:
                 try:

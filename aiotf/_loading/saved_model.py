@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 
 from aiotf._core.job import Job
 from aiotf._loading import keras_files
+from aiotf._loading.checkpoint_files import reading_variables
 from aiotf._loading.diagnosis import check_checkpoint, check_ops_registered, with_kernel_remedy
 from aiotf._loading.initialization import initialize
 from aiotf._loading.model_files import find_folder, read_meta_graph
@@ -21,10 +22,8 @@ from aiotf._util.checks import c_string, is_file, unreadable
 from aiotf._values.config import Config, parse_message
 from aiotf.errors import (
     ClosedError,
-    DataLossError,
     Error,
     InvalidArgumentError,
-    OutOfRangeError,
     ResourceExhaustedError,
 )
 from aiotf.executor import Pool
@@ -109,18 +108,10 @@ class ModelSource:
         if job.stopped:
             raise ClosedError(f"Loading {folder} was stopped.")
         runtime = NativeSession(None, pool, self.config, self.target, f"{kind} at {known_as}")
-        with aborted_on_failure(runtime), reading_variables():
+        with aborted_on_failure(runtime), reading_variables(folder):
             runtime.load(job, folder, meta_graph.meta_info_def.tags, op_types, graph_bytes)
             check_checkpoint(runtime.graph, meta_graph, folder)
             return Opened(runtime, known_as, folder, meta_graph, initialize(job, runtime, meta_graph, folder))
-
-
-@contextlib.contextmanager
-def reading_variables() -> Iterator[None]:
-    try:
-        yield
-    except (OutOfRangeError, DataLossError) as error:
-        raise DataLossError(f"The model's files are damaged or cut short: copy them again. {error}") from None
 
 
 @contextlib.contextmanager

@@ -4,11 +4,10 @@ import contextlib
 import os
 import time
 from collections import Counter
-from collections.abc import AsyncIterable, AsyncIterator, Iterable, Mapping
-from contextlib import AbstractAsyncContextManager
+from collections.abc import AsyncIterable, Callable, Iterable, Mapping
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any, Literal, overload
+from typing import Any, Literal, TypeAlias, TypeVar, overload
 
 from aiotf._calls.batcher import LOOK_AHEAD_BATCHES
 from aiotf._calls.batching import Batching, require_batching
@@ -22,11 +21,11 @@ from aiotf._graph.graph import Graph
 from aiotf._graph.operation import Operation, Output
 from aiotf._loading.graph_source import GraphSource
 from aiotf._loading.saved_model import ModelSource, Tags
-from aiotf._loading.urls import require_location
+from aiotf._loading.urls import require_local, require_location
 from aiotf._model.call_info import OnCall, Report, reporter, require_on_call
-from aiotf._model.map import open_map
+from aiotf._model.map import Mapped, MapSettings, open_map
 from aiotf._model.profile import Profile, profile_run
-from aiotf._model.reloading import EndpointJob, Reload, Versions
+from aiotf._model.reloading import EndpointJob, Reload, Save, Versions
 from aiotf._model.sequences.sequence import Sequence
 from aiotf._model.signature import Signature, SignatureEndpoint
 from aiotf._model.version import Settings, load_version
@@ -38,6 +37,10 @@ from aiotf._values.dtypes import Array
 from aiotf.errors import DeadlineExceededError
 from aiotf.executor import Executor, executor_or_default
 from aiotf.session import Session
+
+_Item = TypeVar("_Item")
+_Items: TypeAlias = Iterable[_Item] | AsyncIterable[_Item]
+_Outputs: TypeAlias = dict[str, Array]
 
 
 class Model(Closeable):
@@ -189,40 +192,63 @@ class Model(Closeable):
 
     # fmt: off
     @overload
-    def map(self, inputs: Iterable[Any] | AsyncIterable[Any], *, signature: str | None = ...,
+    def map(self, items: _Items[_Item], *, inputs: Callable[[_Item], Any], signature: str | None = ...,
             timeout: float | None = ..., read_ahead: int | None = ..., return_exceptions: Literal[False] = ...,
-            ) -> AbstractAsyncContextManager[AsyncIterator[dict[str, Array]]]: ...
+            ) -> Mapped[_Item, tuple[_Item, _Outputs]]: ...
     @overload
-    def map(self, inputs: Iterable[Any] | AsyncIterable[Any], *, signature: str | None = ...,
+    def map(self, items: _Items[_Item], *, inputs: Callable[[_Item], Any], signature: str | None = ...,
             timeout: float | None = ..., read_ahead: int | None = ..., return_exceptions: bool,
-            ) -> AbstractAsyncContextManager[AsyncIterator[dict[str, Array] | Exception]]: ...
+            ) -> Mapped[_Item, tuple[_Item, _Outputs | Exception]]: ...
+    @overload
+    def map(self, items: _Items[Any] = ..., *, inputs: _Items[Any] | None = ..., signature: str | None = ...,
+            timeout: float | None = ..., read_ahead: int | None = ..., return_exceptions: Literal[False] = ...,
+            ) -> Mapped[Any, _Outputs]: ...
+    @overload
+    def map(self, items: _Items[Any] = ..., *, inputs: _Items[Any] | None = ..., signature: str | None = ...,
+            timeout: float | None = ..., read_ahead: int | None = ..., return_exceptions: bool,
+            ) -> Mapped[Any, _Outputs | Exception]: ...
     # fmt: on
 
     def map(
         self,
-        inputs: Iterable[Any] | AsyncIterable[Any],
+        items: _Items[Any] | None = None,
         *,
+        inputs: Any = None,
         signature: str | None = None,
         timeout: float | None = None,
         read_ahead: int | None = None,
         return_exceptions: bool = False,
-    ) -> AbstractAsyncContextManager[AsyncIterator[Any]]:
-        """`predict` on each of `inputs`, concurrently, with the results in order. Leaving the block stops the rest.
+    ) -> Mapped[Any, Any]:
+        """`predict` on each item, concurrently, with the results in order. Use it with `async with`.
 
-        At most `read_ahead` inputs are taken and not yet answered. `timeout` is for each call. With
-        `return_exceptions`, a call's error takes the place of its result.
+        items: a sync or async iterable of any length, or a table, whose items are its rows.
+        inputs: a plain function that makes a call's inputs of an item. The results are then `(item, outputs)` pairs.
+            Without it, each item is the inputs of a call, and each result its outputs.
+        signature: as for `predict`. If it writes state, the calls run one at a time, each when its result is asked for.
+        timeout: seconds for each call.
+        read_ahead: the most items that are read and not yet answered. By default four batches, or two for each worker.
+        return_exceptions: give a call's error in place of its outputs. Otherwise it is raised at that call's turn.
+
+        Cancelling the wait for a result loses nothing. Leaving the block stops the calls that remain, and
+        `results.unanswered` then lists the items that were read and never given back.
+
+            async with model.map(messages, inputs=lambda message: message.pixels) as results:
+                async for message, outputs in results:
+                    await message.reply(outputs["digit"])
         """
+        if items is None:  # programs may still call it as `map(inputs=iterable)`, the argument's first name
+            items, inputs = inputs, None
         versions = self._lifetime
         if read_ahead is None:
             batching = versions.settings.batching
-            least = max(2 * versions.pool.workers, 4 * batching.max_size if batching else 0)
+            most_calls = max(2 * versions.pool.workers, 4 * batching.max_size if batching else 0)
             # Padded calls are grouped by size, and it takes many to fill a batch of each.
-            limit = least, max(least, LOOK_AHEAD_BATCHES * batching.max_size if batching and batching.pad_values else 0)
+            to_fill_groups = LOOK_AHEAD_BATCHES * batching.max_size if batching and batching.pad_values else 0
         else:
-            limit = (require_count("read_ahead", read_ahead, 1),) * 2
-        return open_map(
-            self, versions, self._recorder, self._report, inputs, signature, timeout, limit, return_exceptions
-        )
+            most_calls, to_fill_groups = require_count("read_ahead", read_ahead, 1), 0
+        most_small_calls = max(most_calls, to_fill_groups)
+        settings = MapSettings(inputs, signature, timeout, most_calls, most_small_calls, return_exceptions)
+        return open_map(self, versions, self._report, items, settings)
 
     def sequence(self, state: Mapping[str, str]) -> Sequence:
         """Begin a sequence of calls that pass state on, such as a decoder's cache. Use it with `async with`.
@@ -264,6 +290,21 @@ class Model(Closeable):
             return
         with contextlib.suppress(DeadlineExceededError):  # the switch is made, and the old version drains anyway
             await retired.wait_freed(None if job.deadline is None else job.deadline - time.monotonic())
+
+    async def save(self, folder: str | os.PathLike[str], *, timeout: float | None = None) -> None:
+        """Write a SavedModel with the variables and tables as they are now, and with the model's assets.
+
+        folder: a local path that does not exist yet. The folders above it are made.
+        timeout: seconds from the call, after which it is cancelled and raises `DeadlineExceededError`.
+
+        It waits for the calls that are writing state, and holds new ones back while it writes, so it is never half a
+        step. Other calls go on. The folder appears whole or not at all, also after a cancel or a crash. Raises
+        `AlreadyExistsError` if the folder exists, and `ResourceExhaustedError` if the disk is full.
+
+            await model.predict(batch, signature="train")
+            await model.save("models/2")
+        """
+        await wait(Save(self._lifetime, require_local("folder", folder)), timeout)
 
     def stats(self) -> Stats:
         """Counts and times of `predict`, `map` and the steps of sequences, across reloads."""

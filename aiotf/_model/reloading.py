@@ -16,6 +16,8 @@ from aiotf._core.threads import background
 from aiotf._core.wakeup import deadline_error
 from aiotf._model.signature import SignatureEndpoint
 from aiotf._model.version import LoadedVersion, Settings, load_version
+from aiotf._saving.saved_model import save_model
+from aiotf._session.write_gate import WriteGate
 from aiotf.errors import ClosedError
 
 _logger = logging.getLogger("aiotf")
@@ -54,6 +56,21 @@ class EndpointJob(Job):
         with LOCK:
             self.endpoint = self._find_endpoint()
             self.owner = self.endpoint.owner
+            super().start()
+
+
+class Save(Job):
+    """Saves the version that serves when the job starts. It may wait long for writing calls, so it takes no worker."""
+
+    def __init__(self, versions: Versions, folder: Path) -> None:
+        super().__init__(background, versions, lambda job: save_model(job, job.version.opened, folder))
+        self._versions = versions
+
+    def start(self) -> None:
+        with LOCK:
+            self._versions.require_open()
+            self.version = self._versions.current
+            self.owner = self.version.lifetime
             super().start()
 
 
@@ -105,7 +122,19 @@ class Reload(Job):
             if self._number > versions.serving_reload:
                 retired, versions.current, versions.serving_reload = versions.current, new, self._number
                 versions.state_maps = {}
+                # Only when it is freed, since the calls that it has accepted may still write.
+                runtime = retired.opened.runtime
+                runtime.when_freed.callback(_warn_of_lost_writes, runtime.write_gate, retired.folder)
             retired.lifetime.close_after_children()  # which are its sequences
         if retired is not new:
             _logger.info("Switched from %s to %s.", retired.folder, new.folder)
         return retired.lifetime
+
+
+def _warn_of_lost_writes(gate: WriteGate, folder: Path) -> None:
+    if gate.has_unsaved_writes:
+        _logger.warning(
+            "The reload discarded writes to the variables or tables of %s that were not saved. To keep such writes, "
+            "await model.save(folder) first.",
+            folder,
+        )

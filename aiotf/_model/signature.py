@@ -87,7 +87,9 @@ def components(name: str, info: Any) -> Iterator[tuple[str, str]]:
 
 
 class SignatureEndpoint(Endpoint):
-    folder: Path  # of its version, which sets it
+    # Its version sets these two.
+    folder: Path
+    writes_state: bool
     _runner: BatchRunner | None = None
 
     def __init__(

@@ -35,12 +35,17 @@ def table_rows(value: Any) -> Iterator[Any]:
     return (_Row(block, index) for block in blocks for index in range(block.start, block.stop))
 
 
+def as_users_item(item: Any) -> Any:
+    """One of `table_rows` as a table of one row, in its own library. Anything else as it is."""
+    return item.block.table.rows(item.index, item.index + 1).frame if isinstance(item, _Row) else item
+
+
 class _Block:
     """Rows that are read together, since reading one costs a library nearly as much as reading a hundred."""
 
     def __init__(self, table: Table, start: int, stop: int) -> None:
         self.start, self.stop = start, stop
-        self._table = table
+        self.table = table
         # The specs that the rows were last read for, and their inputs, or None if they cannot be read together.
         # It needs no lock: two workers that race only read the rows twice.
         self._read: tuple[object, dict[str, Array] | None] = (None, None)
@@ -49,12 +54,12 @@ class _Block:
         read_for, inputs = self._read
         if read_for is not specs:
             try:
-                inputs = _read(self._table.rows(self.start, self.stop), self.start, specs, bare_name)
+                inputs = _read(self.table.rows(self.start, self.stop), self.start, specs, bare_name)
             except InvalidArgumentError:
                 inputs = None
             self._read = specs, inputs
         if inputs is None:  # a bad row must fail alone, and lists of uneven length are fine one at a time
-            return _read(self._table.rows(index, index + 1), index, specs, bare_name)
+            return _read(self.table.rows(index, index + 1), index, specs, bare_name)
         at = index - self.start
         return {name: array[at : at + 1] for name, array in inputs.items()}
 

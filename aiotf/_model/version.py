@@ -60,6 +60,7 @@ def load_version(
             samples = samples_by_signature(settings.warmup, opened.files, version.endpoint)
             version.optimize(job, settings.optimization, {name: samples.get(name, []) for name in version.runnable})
         warm_up(job, settings.warmup, version.folder, opened.files, version.endpoint, version.runnable)
+    opened.runtime.write_gate.mark_saved()  # the next load would make the same writes
     return version
 
 
@@ -73,6 +74,7 @@ class LoadedVersion:
     def __init__(self, job: Job, opened: Opened, source: ModelSource, settings: Settings) -> None:
         runtime, meta_graph = opened.runtime, opened.meta_graph
         self.source = source
+        self.opened = opened
         self.folder = opened.folder
         self.tags = frozenset(meta_graph.meta_info_def.tags)
         self.lifetime = runtime.lifetime
@@ -104,7 +106,7 @@ class LoadedVersion:
                 continue
             if settings.batching is not None:
                 endpoint.enable_batching(settings.batching)
-            endpoint.folder = self.folder
+            endpoint.folder, endpoint.writes_state = self.folder, bool(endpoint.plan.traits().writer)
             self._endpoints[name] = endpoint
         if self._default in self._endpoints:
             self._endpoints[None] = self._endpoints[self._default]

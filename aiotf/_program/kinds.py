@@ -18,6 +18,11 @@ IDENTITIES = frozenset({"Identity", "Snapshot", "StopGradient"})
 PLACEHOLDERS = frozenset({"Placeholder", "PlaceholderV2"})
 VARIABLES = frozenset({"VarHandleOp", "VariableV2", "Variable"})
 TABLES = frozenset({"HashTable", "HashTableV2"})
+MUTABLE_TABLES = frozenset(
+    f"Mutable{kind}{version}"
+    for kind in ("HashTable", "HashTableOfTensors", "DenseHashTable")
+    for version in ("", "V2")
+)
 PYTHON_CALLS = frozenset({"EagerPyFunc", "PyFunc", "PyFuncStateless"})
 RANKINGS = frozenset({"TopK", "TopKV2", "ApproxTopK", "ArgMax", "ArgMin"})
 EXAMPLE_PARSERS = frozenset({"ParseExample", "ParseExampleV2", "ParseSingleExample"})
@@ -41,6 +46,10 @@ writes = _kind(
     r"|DestroyResourceOp|LookupTable(Insert|Import|Remove).*|InitializeTable.*|Write.*|Save.*|Barrier.*"
     r"|Queue(?!Size|IsClosed).*|.*IteratorGetNext.*|MakeIterator|ReaderRe.*|(Ordered)?(Map)?(Stage|Unstage|Clear).*"
     r"|.*Accumulator(Take|Set).*"
+)
+# Of those, the ones that write a variable or a table, which is what a checkpoint holds.
+writes_saved_state = _kind(
+    r"Assign.*|(Resource)?(Sparse)?Apply.*|.*Scatter.*|.*CountUpTo|.*SliceAssign|Destroy.*|.*Table.*"
 )
 # These give a value to their first input. Any other write, such as an increment, needs it to have one.
 initializes = _kind(r"Assign|AssignVariableOp|InitializeTable.*|LookupTableImport.*")

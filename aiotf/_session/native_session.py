@@ -17,6 +17,7 @@ from aiotf._graph.graph import Graph
 from aiotf._program import kinds
 from aiotf._session.remote import Link, move_buffer, with_deadline
 from aiotf._session.step import ON_THIS_THREAD, USUAL_POOL, Step
+from aiotf._session.write_gate import WriteGate
 from aiotf._stopping import copies
 from aiotf._stopping.flag import OnStop
 from aiotf._stopping.queue_nodes import StopNodes, stop_nodes
@@ -46,6 +47,8 @@ class NativeSession:
         self.pointer = 0
         self.plans: dict[Any, Any] = {}
         self.lock = threading.RLock()
+        self.write_gate = WriteGate()
+        self.is_remote = bool(target)
         self.when_freed = contextlib.ExitStack()  # for what must last as long as a run may
         self._graph = graph
         self._target = c_string("target", target)

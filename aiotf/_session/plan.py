@@ -90,6 +90,7 @@ class RunPlan:
         # The first run sets these, and `_step` last.
         self._step: Step | None = None
         self._means = Means.NONE
+        self._writes_saved_state = False
         self._pool: int | None = None  # None leaves it to the tuners
         self._options: BorrowedBuffer | None = None
         self._tuners: dict[int, Tuner] = {}
@@ -118,6 +119,9 @@ class RunPlan:
         """
         try:
             step = self._step or self._prepare()
+            if self._writes_saved_state and job not in self.runtime.write_gate.inside:
+                with self.runtime.write_gate.writing(job, self.traits().blocks):
+                    return RunPlan.run(self, job, arrays, options, keep)
             if keep is not None:
                 step = self._keeping_steps.get(keep) or self._prepare_keeping(step, keep)
             if job.stopped:
@@ -210,6 +214,8 @@ class RunPlan:
                 runtime.graph._store, run.elements, traits, runtime.is_on_local_cpus(), runtime.stop_nodes
             )
         self._means = run.means
+        writers = filter(kinds.writes, traits.op_types) if traits.writer else ()
+        self._writes_saved_state = any(map(kinds.writes_saved_state, writers))
         self._pool = self._choose_pool(traits)
         if self._pool:
             self._options = BorrowedBuffer(protos.RunOptions(inter_op_thread_pool=self._pool).SerializeToString())

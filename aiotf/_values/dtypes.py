@@ -63,7 +63,7 @@ class DType(enum.IntEnum):
 DTypeSpec: TypeAlias = "DType | int | DTypeLike"
 
 OPAQUE = frozenset({DType.resource, DType.variant})
-_REFERENCE_OFFSET = 100
+REFERENCE_OFFSET = 100
 _ALIASES = {"float": DType.float32, "double": DType.float64, "half": DType.float16, "int": DType.int32}
 _PYTHON_TYPES = {float: DType.float32, int: DType.int32}
 _BY_NUMBER = {int(dtype): dtype for dtype in DType}
@@ -88,7 +88,7 @@ def numpy_dtype(dtype: DType) -> "np.dtype[Any]":
 
 def from_native(number: int, label: str) -> DType:
     """The type that TensorFlow reports. A reference, as to a TF1 variable, counts as its element type."""
-    dtype = _BY_NUMBER.get(number % _REFERENCE_OFFSET)
+    dtype = _BY_NUMBER.get(number % REFERENCE_OFFSET)
     if dtype is None:
         raise UnimplementedError(
             f"{label} has TensorFlow's dtype number {number}. aiotf supports 1 to 23, which leaves out the "

@@ -64,6 +64,8 @@ def affects_users(breakage):
         return any("._" not in base.canonical_path for base in breakage.old_value)
     if breakage.kind is griffe.BreakageKind.ATTRIBUTE_CHANGED_VALUE:  # To griffe, the expression that sets it.
         return False
+    if path.endswith("Model.map") and getattr(breakage.old_value, "name", "") == "inputs":
+        return False  # It takes the iterable both in first place and as `inputs=`, which test_map.py checks.
     if path.startswith("aiotf.native."):  # Its `__all__` is empty, which griffe takes for none.
         return path == "aiotf.native.live_handles"
     return not path.endswith(CONSTRUCTORS)

@@ -1,0 +1,152 @@
+"""`Session.save` and `Session.restore`."""
+
+import os
+import pickle
+
+import numpy as np
+import pytest
+
+import aiotf
+from aiotf import errors
+from tests.saving.conftest import counting_graph
+from tests.support import calls, until, until_stoppable
+
+pytestmark = pytest.mark.anyio
+
+STEP = {"x:0": [1, 1], "word:0": ["a"]}
+
+
+def variables(**values):
+    graph = aiotf.Graph()
+    for name, value in values.items():
+        graph.variable(value, name=name)
+    graph.initializer(name="start")
+    return aiotf.Session(graph)
+
+
+@pytest.mark.everywhere
+async def test_training_resumes_in_a_built_and_in_an_imported_graph(tmp_path):
+    graph, prefix = counting_graph(), tmp_path / "runs" / "model.ckpt-2"
+    async with aiotf.Session(graph) as session:
+        await session.run("start")
+        for _ in range(2):
+            await session.run("y:0", STEP)
+            await session.save(prefix)
+    assert sorted(os.listdir(prefix.parent)) == ["model.ckpt-2.data-00000-of-00001", "model.ckpt-2.index"]
+    assert b"aiotf_" not in graph.to_graph_def()
+    for other, name in (graph, prefix), (aiotf.Graph.from_graph_def(graph.to_graph_def()), f"{prefix}.index"):
+        async with aiotf.Session(other) as session:
+            await session.restore(name)
+            np.testing.assert_equal(await session.run(["y:0", "counts:0"], STEP), [[4, 5], [3]])
+
+
+@pytest.mark.parametrize("kind", ["reference", "resource"])
+async def test_a_tf1_graph_takes_its_own_checkpoint_and_ours(trained, tmp_path, kind):
+    x, answers = pickle.loads((trained / "answers.pickle").read_bytes())
+    graph = aiotf.Graph.from_graph_def(trained / kind / "graph.pb")
+    for read, write in (trained / kind / "model.ckpt-3", tmp_path / "a"), (tmp_path / "a", tmp_path / "b"):
+        async with aiotf.Session(graph) as session:
+            await session.restore(read)
+            np.testing.assert_allclose(await session.run("y:0", {"x:0": x, "keep_prob:0": 1}), answers[kind], 1e-5)
+            await session.save(write)
+
+
+async def test_every_type_and_an_empty_variable_come_back(tmp_path):
+    values = {
+        "text": np.array([b"a\0", b""], object),
+        "flag": True,
+        "none": np.zeros((0, 3)),
+        "z": 1j,
+        "half": np.float16(3),
+    }
+    async with variables(**values) as session, variables(**values) as other:
+        await session.run("start")
+        await session.save(tmp_path / "all")
+        await other.restore(tmp_path / "all")
+        np.testing.assert_equal(await other.run({name: f"{name}:0" for name in values}), values)
+
+
+async def test_a_variable_that_only_a_function_names_is_saved(tmp_path):
+    inner, graph = aiotf.Graph(), aiotf.Graph()
+    handle, x = inner.op("VarHandleOp", dtype="int32", shape=[], shared_name="kept"), inner.placeholder("int32", [])
+    write = graph.op(inner.to_function("write", [x], [inner.op("AssignVariableOp", handle, x)]), graph.constant(5))
+    read = graph.op(inner.to_function("read", [], [inner.op("ReadVariableOp", handle, dtype="int32")]))
+    async with aiotf.Session(graph) as session, aiotf.Session(graph) as other:
+        await session.run(write)
+        await session.save(tmp_path / "inner")
+        await other.restore(tmp_path / "inner")
+        assert await other.run(read) == 5
+
+
+@pytest.mark.parametrize(
+    ("stored", "error", "cause"),
+    [
+        ({"a": 5.0, "bais": [5.0]}, errors.NotFoundError, "lacks the variable 'bias'. Did you mean 'bais'"),
+        ({"a": 5.0, "bias": [5.0, 5.0]}, errors.InvalidArgumentError, r"'bias' is float32 \[1\].* has float32 \[2\]"),
+        ({"a": 5.0, "bias": [5]}, errors.InvalidArgumentError, r"'bias' is float32 \[1\].* has int32 \[1\]"),
+        ({"a": 5.0, "bias": [5.0]}, errors.DataLossError, "damaged"),
+    ],
+)
+async def test_a_restore_that_does_not_fit_changes_nothing(tmp_path, stored, error, cause):
+    async with variables(**stored) as other, variables(a=1.0, bias=[2.0]) as session:
+        await other.run("start")
+        await other.save(tmp_path / "other")
+        if error is errors.DataLossError:
+            data = tmp_path / "other.data-00000-of-00001"
+            data.write_bytes(data.read_bytes()[:-1] + b"?")
+        await session.run("start")
+        with pytest.raises(error, match=f"Nothing was restored.*{cause}"):
+            await session.restore(tmp_path / "other")
+        assert await session.run(["a:0", "bias:0"]) == [1, 2]
+
+
+async def test_mistakes_are_named(tmp_path):
+    async with variables(weights=1.0) as session, variables() as empty:
+        with pytest.raises(errors.FailedPreconditionError, match="variable 'weights' has no value"):
+            await session.save(tmp_path / "early")
+        with pytest.raises(errors.FailedPreconditionError, match="no variable"):
+            await empty.save(tmp_path / "empty")
+        assert not os.listdir(tmp_path)
+        await session.run("start")
+        with pytest.raises(errors.InvalidArgumentError, match="is a folder"):
+            await session.save(tmp_path)
+        await session.save(tmp_path / "step-1")
+        for path in tmp_path, tmp_path / "step-2":
+            with pytest.raises(errors.NotFoundError, match=r"no checkpoint at.*are 'step-1'"):
+                await session.restore(path)
+        for junk in b"", b"junk" * 100:
+            (tmp_path / "step-1.index").write_bytes(junk)
+            with pytest.raises(errors.DataLossError):
+                await session.restore(tmp_path / "step-1")
+
+
+async def test_a_name_that_looks_like_a_pattern_is_explained(tmp_path):
+    async with variables(a=1.0) as session, variables(a=2.0) as other:
+        await session.run("start")
+        await session.save(tmp_path / "run[1]" / "lr=*")
+        with pytest.raises(errors.NotFoundError, match=r"for a pattern\. Rename it"):
+            await other.restore(tmp_path / "run[1]" / "lr=*")
+        await other.restore((tmp_path / "run[1]").rename(tmp_path / "run") / "lr=*")
+        assert await other.run("a:0") == 1
+
+
+async def test_a_save_waits_for_a_step_but_lets_through_what_that_step_waits_for(tmp_path):
+    graph = aiotf.Graph()
+    taken, given = graph.variable(0, name="taken"), graph.variable(0, name="given")
+    queue = graph.op("FIFOQueueV2", component_types=["int32"])
+    take = taken.assign_add(graph.op("QueueDequeueV2", queue, component_types=["int32"]))
+    give = graph.op("QueueEnqueueV2", queue, [graph.constant(3)], control_inputs=[given.assign_add(3)])
+    async with aiotf.Session(graph) as session, aiotf.Session(graph) as other, calls() as start:
+        await session.run(graph.initializer())
+        await start(session.run, take)
+        await until_stoppable()
+        with pytest.raises(errors.DeadlineExceededError):
+            await session.save(tmp_path / "never", timeout=0.05)
+        await until(lambda: not os.listdir(tmp_path))
+        save = await start(session.save, tmp_path / "later")
+        await until(lambda: session._runtime.write_gate._saves)
+        assert await session.run(taken, timeout=60) == 0
+        await session.run(give, timeout=60)
+        assert await save.outcome() is None
+        await other.restore(tmp_path / "later")
+        assert await other.run([taken, given]) == [3, 3]

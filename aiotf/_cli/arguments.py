@@ -3,10 +3,10 @@
 import argparse
 from typing import NoReturn
 
-from aiotf._cli import opening, predict, serve, show
+from aiotf._cli import convert, opening, predict, serve, show
 from aiotf._util.terminal import one_line
 
-_COMMANDS = {"show": show, "predict": predict, "serve": serve}
+_COMMANDS = {"show": show, "predict": predict, "serve": serve, "convert": convert}
 
 
 class _Parser(argparse.ArgumentParser):

@@ -42,12 +42,12 @@ class StoredFile(NamedTuple):
     revision: str  # it changes when the object is written with other contents
 
 
-class Listing(NamedTuple):
+class FolderContents(NamedTuple):
     folders: list[Url]
     files: list[StoredFile]
 
 
-def list_folder(url: Url, job: Job | None = None) -> Listing:
+def list_folder(url: Url, job: Job | None = None) -> FolderContents:
     """What lies directly in it, which is nothing if it is absent. An object's URL gives that object as a file."""
     client = _client(url)
     try:
@@ -55,7 +55,7 @@ def list_folder(url: Url, job: Job | None = None) -> Listing:
     except NotFoundError:
         entries = []
     folders = [Url(f"{url.scheme}:/{entry['name']}") for entry in entries if entry["type"] == "directory"]
-    return Listing([folder for folder in folders if folder.parent == url], _files(url, entries))
+    return FolderContents([folder for folder in folders if folder.parent == url], _files(url, entries))
 
 
 def list_tree(url: Url, job: Job | None = None) -> list[StoredFile]:

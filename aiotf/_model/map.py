@@ -70,7 +70,7 @@ class _MappedCall(Call):
         return self.deadline is None or monotonic() < self.deadline
 
 
-class Results(Generic[_Item, _Result]):
+class MapResults(Generic[_Item, _Result]):
     """What the block of `Model.map` is given: the results, as an async iterator, and `unanswered`.
 
     Inside, it is a window of the calls whose items have been read, and whose results have not been taken.
@@ -100,7 +100,7 @@ class Results(Generic[_Item, _Result]):
         """
         return list(self._unanswered)
 
-    def __aiter__(self) -> "Results[_Item, _Result]":
+    def __aiter__(self) -> "MapResults[_Item, _Result]":
         return self
 
     async def __anext__(self) -> _Result:
@@ -255,16 +255,16 @@ class Results(Generic[_Item, _Result]):
             self._changed = None
 
 
-Mapped: TypeAlias = AbstractAsyncContextManager[Results[_Item, _Result]]
+Mapped: TypeAlias = AbstractAsyncContextManager[MapResults[_Item, _Result]]
 
 
-class _Block(contextlib.AbstractAsyncContextManager[Results[Any, Any]]):
+class _MapBlock(contextlib.AbstractAsyncContextManager[MapResults[Any, Any]]):
     """What `Model.map` returns. It holds the model, which would close if it were collected during the block."""
 
     def __init__(self, model: object, manager: Mapped[Any, Any]) -> None:
         self._model, self._manager = model, manager
 
-    async def __aenter__(self) -> Results[Any, Any]:
+    async def __aenter__(self) -> MapResults[Any, Any]:
         return await self._manager.__aenter__()
 
     async def __aexit__(self, *exception: Any) -> bool | None:
@@ -280,13 +280,13 @@ class _Block(contextlib.AbstractAsyncContextManager[Results[Any, Any]]):
 def open_map(
     model: object, versions: Versions, report: Report | None, items: Any, settings: MapSettings
 ) -> Mapped[Any, Any]:
-    return _Block(model, _open_window(versions, report, items, settings))
+    return _MapBlock(model, _open_window(versions, report, items, settings))
 
 
 @contextlib.asynccontextmanager
 async def _open_window(
     versions: Versions, report: Report | None, items: Any, settings: MapSettings
-) -> AsyncIterator[Results[Any, Any]]:
+) -> AsyncIterator[MapResults[Any, Any]]:
     if is_table(items):
         items = table_rows(items)
     if isinstance(items, (Mapping, str, bytes)) or not isinstance(items, (Iterable, AsyncIterable)):
@@ -300,7 +300,7 @@ async def _open_window(
             "Do what has to be awaited in an async generator of the items."
         )
     versions.endpoint(settings.signature)  # so that a wrong name is refused even if there is no item
-    window: Results[Any, Any] = Results(versions, report, settings)
+    window: MapResults[Any, Any] = MapResults(versions, report, settings)
     if not isinstance(items, AsyncIterable):
         window._source = iter(items)
         window._copies = function is not None or not isinstance(items, (list, tuple, np.ndarray))

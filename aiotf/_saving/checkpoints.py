@@ -9,7 +9,7 @@ from aiotf._core.job import Job
 from aiotf._loading.checkpoint_files import reading_variables, require_checkpoint, with_ending
 from aiotf._saving.folders import partial_folder, prepare_to_move
 from aiotf._saving.saver import RESTORE, SAVE, require_local_session, run_saver, with_values
-from aiotf._saving.state import Entry, State, find_state
+from aiotf._saving.state import Entry, StateNode, find_state
 from aiotf._session.native_session import NativeSession
 from aiotf._util.checks import is_folder, unreadable
 from aiotf._util.messages import shape_text, suggestion
@@ -59,7 +59,7 @@ def restore_checkpoint(job: Job, runtime: NativeSession, path: Path) -> None:
         raise unreadable(path, error) from None
 
 
-def _changeable_state(runtime: NativeSession) -> list[State]:
+def _changeable_state(runtime: NativeSession) -> list[StateNode]:
     require_local_session(runtime)
     runtime.open()
     if states := [state for state in find_state(runtime.graph) if not state.is_fixed_table]:
@@ -67,7 +67,7 @@ def _changeable_state(runtime: NativeSession) -> list[State]:
     raise FailedPreconditionError("The session's graph has no variable and no mutable table, so it has no checkpoint.")
 
 
-def _match(state: State, stored: dict[str, Entry], prefix: Path) -> State | None:
+def _match(state: StateNode, stored: dict[str, Entry], prefix: Path) -> StateNode | None:
     """`state` with the keys that the checkpoint has for it. None if it has none, and need not."""
     entries = []
     for entry in state.entries:

@@ -30,7 +30,7 @@ from aiotf._program import kinds
 from aiotf._program.program import FreshNames, copy_of, new_node
 from aiotf._saving.folders import partial_folder, prepare_to_move
 from aiotf._saving.saver import PREFIX, RESTORE, SAVE, require_local_session, run_saver, saver_nodes, with_values
-from aiotf._saving.state import State, find_state, is_state, written_by
+from aiotf._saving.state import StateNode, find_state, is_state, written_by
 from aiotf._values import protos
 from aiotf._values.dtypes import REFERENCE_OFFSET, DType
 from aiotf.errors import AlreadyExistsError, NotFoundError
@@ -104,7 +104,7 @@ class _Writer:
         self._is_tf2 = bool(meta_graph.object_graph_def and self._own_restore)
         self._assets = set(operations_named(self._graph, asset_files(self._graph, meta_graph)))
         self._states = [] if self._is_tf2 else find_state(self._graph)
-        self._newly_saved: list[State] = []
+        self._newly_saved: list[StateNode] = []
         self._keeps_saver = self._is_tf2
 
     def save_state(self, job: Job, prefix: Path) -> None:

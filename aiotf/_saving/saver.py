@@ -13,7 +13,7 @@ from aiotf._graph.hidden_nodes import add_nodes, operation_named
 from aiotf._graph.operation import Operation
 from aiotf._ops.hidden import HIDDEN_PREFIX
 from aiotf._program.program import copy_of, new_node
-from aiotf._saving.state import State
+from aiotf._saving.state import StateNode
 from aiotf._session.native_session import NativeSession
 from aiotf._session.plan import RunPlan
 from aiotf._values.dtypes import DType
@@ -37,7 +37,7 @@ class _Nodes(dict[str, Any]):
         value = {"dtype": DType.string, "tensor_shape": shape, "string_val": [text.encode() for text in texts]}
         return self.add(name, "Const", dtype={"type": DType.string}, value={"tensor": value})
 
-    def handle(self, index: int, state: State) -> str:
+    def handle(self, index: int, state: StateNode) -> str:
         """A variable that only a function names gets a node out here too, which finds it by its shared name."""
         if not state.in_function:
             return str(state.node.name)
@@ -48,7 +48,7 @@ class _Nodes(dict[str, Any]):
         return str(node.name)
 
 
-def saver_nodes(states: Sequence[State], scope: str) -> dict[str, Any]:
+def saver_nodes(states: Sequence[StateNode], scope: str) -> dict[str, Any]:
     """The NodeDefs of a saver, by name. Each variable's restore is `assign_N`, and a resource's value is `read_N`."""
     nodes, entries = _Nodes(scope), [entry for state in states for entry in state.entries]
     prefix = nodes.strings(PREFIX, ["model"], scalar=True)
@@ -83,14 +83,14 @@ def saver_nodes(states: Sequence[State], scope: str) -> dict[str, Any]:
     return dict(nodes)
 
 
-def run_saver(job: Job, runtime: NativeSession, states: Sequence[State], target: str, prefix: Path) -> None:
+def run_saver(job: Job, runtime: NativeSession, states: Sequence[StateNode], target: str, prefix: Path) -> None:
     """Run SAVE or RESTORE of a hidden saver of `states`."""
     find = _install(runtime, "saver", states, saver_nodes)
     plan = RunPlan(runtime, find(PREFIX).outputs, [], [find(target)])
     plan.run(job, [np.array(os.fsencode(prefix), object)])
 
 
-def with_values(job: Job, runtime: NativeSession, states: Sequence[State]) -> list[State]:
+def with_values(job: Job, runtime: NativeSession, states: Sequence[StateNode]) -> list[StateNode]:
     """Those that have been initialized. A mutable table needs no initializer."""
     asked = [state for state in states if state.is_variable or state.is_fixed_table]
     if not asked:
@@ -109,7 +109,7 @@ def require_local_session(runtime: NativeSession) -> None:
         )
 
 
-def _check_nodes(states: Sequence[State], scope: str) -> dict[str, Any]:
+def _check_nodes(states: Sequence[StateNode], scope: str) -> dict[str, Any]:
     nodes = _Nodes(scope)
     for index, state in enumerate(states):
         name, handle = f"check_{index}", nodes.handle(index, state)
@@ -123,7 +123,10 @@ def _check_nodes(states: Sequence[State], scope: str) -> dict[str, Any]:
 
 
 def _install(
-    runtime: NativeSession, kind: str, states: Sequence[State], build: Callable[[Sequence[State], str], dict[str, Any]]
+    runtime: NativeSession,
+    kind: str,
+    states: Sequence[StateNode],
+    build: Callable[[Sequence[StateNode], str], dict[str, Any]],
 ) -> Callable[[str], Operation]:
     """Add `build`'s nodes to the graph, unless it has them from an earlier call. Returns what finds one by its name."""
     store = runtime.graph._store
@@ -141,6 +144,6 @@ def _install(
     return lambda name: operation_named(store, f"{scope}/{name}")
 
 
-def _table_op(verb: str, table: State) -> str:
+def _table_op(verb: str, table: StateNode) -> str:
     """The ops without "V2" are for the tables of early TF1, whose handles are strings."""
     return f"LookupTable{verb}{'V2' if table.node.op.endswith('V2') else ''}"

@@ -25,7 +25,7 @@ class Entry(NamedTuple):
 
 
 @dataclass(frozen=True)
-class State:
+class StateNode:
     """A variable, which has one entry, or a table, which has its keys and its values."""
 
     node: Any  # its NodeDef
@@ -55,12 +55,12 @@ def is_state(op_type: str) -> bool:
     return op_type in kinds.VARIABLES or op_type in kinds.TABLES or op_type in kinds.MUTABLE_TABLES
 
 
-def find_state(graph: Graph) -> list[State]:
+def find_state(graph: Graph) -> list[StateNode]:
     """Each variable and table once, however many nodes stand for it."""
     operations = list(graph)
     restored = _restored_by_own_saver(operations)
     nodes = [(_node(operation), False) for operation in operations if is_state(operation.type)]
-    found: dict[str, State] = {}
+    found: dict[str, StateNode] = {}
     for node, in_function in *nodes, *((node, True) for node in _variables_in_functions(graph)):
         storage = storage_of(node)
         if storage not in found and storage != ANONYMOUS_NAME.decode():
@@ -73,7 +73,7 @@ def find_state(graph: Graph) -> list[State]:
                 entries: tuple[Entry, ...] = (_variable_entry(storage, node.attr["dtype"].type, shape, own),)
             else:
                 entries = _table_entries(node, own)
-            found[storage] = State(node, entries, in_function, in_function or (bool(restored) and not own))
+            found[storage] = StateNode(node, entries, in_function, in_function or (bool(restored) and not own))
     return list(found.values())
 
 

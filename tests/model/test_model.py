@@ -129,11 +129,11 @@ async def test_versions_are_compared_as_numbers(exports, tmp_path):
 
 async def test_wrong_paths_are_explained(copy_of, tmp_path):
     copy_of("adds_1")
-    (tmp_path / "model.keras").touch()
+    (tmp_path / "model.zip").touch()
     for path, error, cause in [
         (tmp_path / "absent", errors.NotFoundError, "absent: that path does not exist"),
         (tmp_path, errors.NotFoundError, "are models: 'adds_1'"),
-        (tmp_path / "model.keras", errors.InvalidArgumentError, r"model\.export"),
+        (tmp_path / "model.zip", errors.InvalidArgumentError, "an archive. Unpack it"),
         (None, errors.InvalidArgumentError, "path"),
     ]:
         with pytest.raises(error, match=cause):

@@ -23,6 +23,7 @@ from aiotf._saving.checkpoints import restore_checkpoint, save_checkpoint
 from aiotf._session.native_session import NativeSession
 from aiotf._session.plan import Feed, RunOptions, RunPlan
 from aiotf._util.messages import listing
+from aiotf._util.missing_await import explains_missing_await
 from aiotf._util.nest import feed_pairs, flatten
 from aiotf._values.config import Config, parse_message
 from aiotf._values.devices import Device
@@ -38,15 +39,20 @@ _Key = TypeVar("_Key")
 _Result = TypeVar("_Result", covariant=True)
 _Feeds: TypeAlias = Mapping[Any, Any] | None
 _Fetch = TypeVar("_Fetch", bound=Output | str)
-# A name gives an array, or None if it is an operation's. `Any` spares callers a check for that None.
+# Fetching by name gives an array, or None for an operation. With `Any` for that None, type checkers ask for no check.
 _Fetched: TypeAlias = "Array | Any"
 
 
 class Session(Closeable):
     """Runs a graph on worker threads, for any number of tasks, loops and threads at once.
 
-    `config` is a `Config` or a ConfigProto. `target` is "" for this process, or "grpc://host:port".
-    With `check_shapes=False`, a feed's shape is left to the ops that use it.
+    graph: the `Graph`. Operations may still be added to it.
+    config: a `Config`, or a ConfigProto.
+    target: "" for this process, or "grpc://host:port" for a TensorFlow cluster.
+    executor: the workers that it runs on. By default, those that the process shares.
+    check_shapes: False leaves a feed's shape to the ops that use it.
+
+    Close it with `async with` or `aclose`.
     """
 
     def __init__(
@@ -67,6 +73,7 @@ class Session(Closeable):
         self._attach(NativeSession(graph, executor._pool, config, target, "session"), executor, check_shapes)
 
     @classmethod
+    @explains_missing_await
     async def from_saved_model(
         cls,
         path: str | os.PathLike[str],
@@ -79,7 +86,10 @@ class Session(Closeable):
         check_shapes: bool = True,
         timeout: float | None = None,
     ) -> "Session":
-        """A session on a SavedModel's graph, with its variables restored. See `Model.load` for the arguments."""
+        """A session on a SavedModel's graph, with its variables restored.
+
+        The arguments, the errors and cancelling are as for `Model.load`.
+        """
         workers = executor_or_default(executor)
         source = ModelSource(path, tags, config, target, op_libraries)
 
@@ -99,7 +109,7 @@ class Session(Closeable):
 
     def _attach(self, runtime: NativeSession, executor: Executor, check_shapes: bool) -> None:
         self._runtime = runtime
-        self._executor = executor  # collecting it would close it
+        self._executor = executor  # kept alive, since an executor closes when it is collected
         self._check_shapes = check_shapes
         self._lifetime = runtime.lifetime
 
@@ -138,10 +148,21 @@ class Session(Closeable):
         timeout: float | None = None,
         options: Any = None,
     ) -> Any:
-        """Compute `fetches`: outputs, operations or their names, in any nest of lists, tuples and dicts.
+        """Compute `fetches`. The result has their structure, with an array for an output and None for an operation.
 
-        The result has the same structure, with an array for each output and None for each operation.
-        `targets` are run too, for their effects. `options` is a RunOptions.
+        fetches: outputs, operations or their names, in any nest of lists, tuples and dicts.
+        feed_dict: values by tensor or name. They are read on a worker, so leave them unchanged until the call returns.
+        targets: operations that are run too, for their effects.
+        timeout: seconds from the call, time in the queue included, after which it is cancelled and raises
+            `DeadlineExceededError`.
+        options: a RunOptions, as a message or as bytes.
+
+        Raises `NotFoundError` for an unknown name, `InvalidArgumentError` for a feed that is missing, misshapen or
+        lossy, `OverloadedError` if the executor's queue is full, `ClosedError` after `aclose`, and the `aiotf.Error`
+        of an op that fails. A cancelled caller resumes at once. A queued run then never starts, and a running one is
+        stopped, perhaps after some of its writes.
+
+            loss, _ = await session.run([loss_tensor, train_step], {x: rows, y: labels})
         """
         run_options = None if options is None else RunOptions(parse_message("options", options, "RunOptions"), False)
         job = Job(self._runtime.pool, self._lifetime, self._run, fetches, feed_dict, targets, run_options)
@@ -188,7 +209,17 @@ class Session(Closeable):
     def make_callable(
         self, fetches: Any, feed_list: Iterable[Any] = (), *, targets: Any = (), batching: Batching | None = None
     ) -> "SessionCallable[Any]":
-        """Resolve a run once. Await the result with one value for each of `feed_list`."""
+        """Look up a run's names once, for calls that are faster than `run` and can be batched.
+
+        fetches, targets: as for `run`.
+        feed_list: the tensors that a call gives values for, in order.
+        batching: a `Batching`, to join concurrent calls into one run. Its names are those of tensors.
+
+        Raises `NotFoundError` for an unknown name, and `ClosedError` after `aclose`.
+
+            add = session.make_callable(total, [x, y])
+            result = await add(1, 2)
+        """
         self._lifetime.require_open()
         fetched: list[Any] = []
         rebuild = flatten(fetches, fetched)
@@ -225,6 +256,7 @@ class Session(Closeable):
         await wait(job, timeout)
 
     async def list_devices(self, *, timeout: float | None = None) -> list[Device]:
+        """The devices that the session can place operations on. On a cluster, those of every worker."""
         runtime = self._runtime
         devices: list[Device] = await wait(Job(runtime.pool, self._lifetime, runtime.list_devices), timeout)
         return devices
@@ -248,7 +280,7 @@ class Session(Closeable):
         results = request.plan.run(job, request.convert([value for _, value in pairs]), options)
         return request.shape_results(rebuild, results)
 
-    def _request(self, feeds: Sequence[Any], fetches: Sequence[Any], targets: Sequence[Any]) -> "Request":
+    def _request(self, feeds: Sequence[Any], fetches: Sequence[Any], targets: Sequence[Any]) -> "ResolvedRun":
         runtime = self._runtime
         graph = runtime.graph
         key = (
@@ -256,9 +288,9 @@ class Session(Closeable):
             _names(graph, fetches, "The fetch"),
             _names(graph, targets, "The target"),
         )
-        request: Request | None = runtime.plans.get(key)
+        request: ResolvedRun | None = runtime.plans.get(key)
         if request is None:
-            request = runtime.plans.setdefault(key, Request(runtime, feeds, fetches, targets, self._check_shapes))
+            request = runtime.plans.setdefault(key, ResolvedRun(runtime, feeds, fetches, targets, self._check_shapes))
         return request
 
 
@@ -273,8 +305,8 @@ def _names(graph: Graph, references: Iterable[Any], role: str) -> tuple[str, ...
     return tuple([name if type(name) is str else graph._element(name, role).name for name in references])
 
 
-class Request:
-    """A plan for flat lists of names, outputs and operations. A fetched operation is a target that gives None."""
+class ResolvedRun:
+    """The `RunPlan` for one combination of feeds, fetches and targets. A fetched operation is run, and gives None."""
 
     def __init__(
         self,
@@ -308,7 +340,7 @@ class Request:
 class _PositionalEndpoint(Endpoint):
     holds: Sequence[Any] = ()
 
-    def __init__(self, request: Request, rebuild: Callable[[Iterator[Any]], Any]) -> None:
+    def __init__(self, request: ResolvedRun, rebuild: Callable[[Iterator[Any]], Any]) -> None:
         super().__init__(request.plan, request.feeds, Recorder())
         self.pool = request.plan.runtime.pool
         self._request = request
@@ -346,13 +378,14 @@ class SessionCallable(Generic[_Result]):
     """What `Session.make_callable` returns. It works for as long as its session is open."""
 
     def __init__(
-        self, session: object, request: Request, rebuild: Callable[[Iterator[Any]], Any], batching: Batching | None
+        self, session: object, request: ResolvedRun, rebuild: Callable[[Iterator[Any]], Any], batching: Batching | None
     ) -> None:
-        self._session = session  # collecting it would close it
+        self._session = session  # kept alive, since a session closes when it is collected
         self._endpoint = _PositionalEndpoint(request, rebuild)
         if (settings := require_batching(batching)) is not None:
             self._endpoint.enable_batching(settings)
 
     async def __call__(self, *values: Any, timeout: float | None = None) -> _Result:
+        """Run with one value for each of `feed_list`. `timeout`, the errors and cancelling are as for `Session.run`."""
         result: _Result = await wait(Call(self._endpoint, None, values), timeout)
         return result

@@ -2,11 +2,11 @@
 
 import argparse
 import asyncio
+import textwrap
 
-from aiotf import Error, TensorSpec
+from aiotf import Error
 from aiotf._cli.opening import open_model
 from aiotf._model.lookup import find_signature
-from aiotf._util.messages import shape_text
 from aiotf._util.terminal import one_line
 from aiotf.errors import FailedPreconditionError, UnimplementedError
 
@@ -38,17 +38,9 @@ async def _show(flags: argparse.Namespace) -> list[Error]:
         for name, signature in model.signatures.items():
             method = f" ({signature.method_name})" if signature.method_name else ""
             print(f"\nsignature {one_line(name + method)}")
-            for role, specs in ("input ", signature.inputs), ("output", signature.outputs):
-                for key, spec in specs.items():
-                    print(f"  {role} {one_line(key)}: {_describe(spec)}")
+            print(textwrap.indent(str(signature), "  "))
             try:
                 find_signature(model, name)
             except Error as diagnosis:
                 diagnoses.append(diagnosis)
     return diagnoses
-
-
-def _describe(spec: TensorSpec) -> str:
-    shape = "of any shape" if spec.shape is None else shape_text(spec.shape)
-    default = "" if spec.default is None else f", default {one_line(str(spec.default))}"
-    return f"{spec.dtype} {shape}{default}"

@@ -25,7 +25,7 @@ _NO_KERNEL = re.compile(r"No OpKernel was registered to support Op '(\w+)'|No re
 
 
 def check_ops_registered(serialized_graph_def: bytes, path: Path) -> set[str]:
-    """Return the types of the graph's ops. TensorFlow would name one missing op at a time."""
+    """Raise with every op that the library lacks, where TensorFlow would name one. Returns the graph's op types."""
     try:
         program = Program.parse(serialized_graph_def)
         used = {node.op for node in program.all_nodes()}
@@ -42,7 +42,7 @@ def check_ops_registered(serialized_graph_def: bytes, path: Path) -> set[str]:
 
 
 def check_checkpoint(graph: Graph, meta_graph: Any, folder: Path) -> None:
-    """Without the index, TensorFlow skips the restore and reports success."""
+    """Raise if variables.index is missing, since TensorFlow then skips the restore and reports success."""
     index = folder / "variables" / "variables.index"
     restore = operations_named(graph, [meta_graph.saver_def.restore_op_name])
     if not index.is_file() and any(operation.type in kinds.VARIABLES for operation in ancestors(restore)):

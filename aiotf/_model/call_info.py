@@ -37,7 +37,7 @@ class CallInfo:
 
 
 OnCall: TypeAlias = Callable[[CallInfo], object]
-# Told of a call and its error, in the caller's task.
+# What a model calls as each call ends, with its error or None. It runs in the caller's task.
 Report: TypeAlias = Callable[[Call, BaseException | None], None]
 
 
@@ -50,7 +50,7 @@ def require_on_call(on_call: Any) -> None:
 
 def reporter(on_call: OnCall, versions: Versions) -> Report:
     def report(call: Call, error: BaseException | None) -> None:
-        # A worker may still be writing these, so each is read once, and before the clock.
+        # A worker may still be writing these, so each is read once. The clock comes last, so no time is negative.
         started, ended, now = call.started, call.ended, perf_counter()
         endpoint = getattr(call, "endpoint", None)
         signature, path = (call.name, versions.current.folder) if endpoint is None else (endpoint.name, endpoint.folder)

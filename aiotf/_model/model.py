@@ -2,11 +2,9 @@
 
 import contextlib
 import os
-import time
 from collections import Counter
 from collections.abc import AsyncIterable, Callable, Iterable, Mapping
 from pathlib import Path
-from types import MappingProxyType
 from typing import Any, Literal, TypeAlias, TypeVar, overload
 
 from aiotf._calls.batcher import LOOK_AHEAD_BATCHES
@@ -27,12 +25,14 @@ from aiotf._model.map import Mapped, MapSettings, open_map
 from aiotf._model.profile import Profile, profile_run
 from aiotf._model.reloading import EndpointJob, Reload, Save, Versions
 from aiotf._model.sequences.sequence import Sequence
-from aiotf._model.signature import Signature, SignatureEndpoint
+from aiotf._model.signature import Signature, SignatureEndpoint, Signatures
 from aiotf._model.version import Settings, load_version
 from aiotf._model.warmup import require_warmup
 from aiotf._ops.libraries import OpLibraries
 from aiotf._optimize.optimizer import Precision, require_optimization
+from aiotf._platform import monotonic
 from aiotf._util.checks import require_count
+from aiotf._util.missing_await import explains_missing_await
 from aiotf._values.dtypes import Array
 from aiotf.errors import DeadlineExceededError
 from aiotf.executor import Executor, executor_or_default
@@ -44,7 +44,7 @@ _Outputs: TypeAlias = dict[str, Array]
 
 
 class Model(Closeable):
-    """A loaded SavedModel, for any number of tasks, loops and threads at once. Get one from `Model.load`."""
+    """A loaded model, for any number of tasks, loops and threads at once. Get one from `load` or `from_graph`."""
 
     _lifetime: Versions
     _recorder: Recorder
@@ -54,6 +54,7 @@ class Model(Closeable):
         raise TypeError("Use `await aiotf.Model.load(path)`.")
 
     @classmethod
+    @explains_missing_await
     async def load(
         cls,
         path: str | os.PathLike[str],
@@ -72,18 +73,33 @@ class Model(Closeable):
         on_call: OnCall | None = None,
         timeout: float | None = None,
     ) -> "Model":
-        """Load the SavedModel at `path`, or the highest of the numbered versions in it.
+        """Open a model, ready to serve. Close it with `async with` or `aclose`.
 
-        tags: the meta graph. By default the only one, or the one that serves.
+        path: a SavedModel, a folder of numbered versions of which the highest is taken, or a .keras or .h5 file.
+            It may be an s3:// or gs:// URL.
+        tags: which meta graph, as a list or with commas. By default the only one, or the one that serves.
+        config: a `Config`, or a ConfigProto.
+        target: "grpc://host:port" runs it on a TensorFlow cluster, which must see the same path.
+        executor: the workers that it loads and runs on. By default, those that the process shares.
+        batching: a `Batching`, to join concurrent calls into one run.
         op_libraries: paths of custom op libraries, or names of packages that hold some.
         warmup: inputs to run before the model is handed over: a dict or array, or a list of samples,
             each of which may be a (signature, inputs) tuple. "auto" replays the model's own warm-up requests,
             or else makes an input for each signature that writes no state.
+        check_shapes: False leaves the shapes of inputs to the ops that use them.
         diagnose: refuse a model whose signatures are bound to fail.
-        on_call: called with a `CallInfo` as each call of `predict` or `map` ends, in the caller's task.
         optimize: freeze the weights that no signature writes, and fold and fuse the ops around them. It costs memory
             and load time, and frozen weights no longer follow writes through `session`.
         precision: "bfloat16" also runs convolutions and matrix products in that type, and implies `optimize`.
+        on_call: called with a `CallInfo` as each call of `predict` or `map` ends, in the caller's task.
+        timeout: seconds from the call, after which it is cancelled and raises `DeadlineExceededError`.
+
+        Raises `NotFoundError` for a missing path or op, `InvalidArgumentError` for a wrong setting or kind of file,
+        `DataLossError` for damaged files, `FailedPreconditionError` for a model that cannot run here, and
+        `UnavailableError` if a download fails. A cancelled caller resumes at once, and nothing is left open.
+
+            async with await aiotf.Model.load("models/digits") as model:
+                outputs = await model.predict({"pixels": rows})
         """
         source = ModelSource(path, tags, config, target, op_libraries)
         optimization = require_optimization(optimize, precision)
@@ -92,6 +108,7 @@ class Model(Closeable):
         )
 
     @classmethod
+    @explains_missing_await
     async def from_graph(
         cls,
         graph: "Graph | bytes | str | os.PathLike[str] | Any",
@@ -113,10 +130,19 @@ class Model(Closeable):
         on_call: OnCall | None = None,
         timeout: float | None = None,
     ) -> "Model":
-        """A model whose one signature is `inputs` and `outputs`, which map names of your choice to tensors.
+        """Open a graph as a model with one signature.
 
-        graph: a `Graph`, or whatever `Graph.from_graph_def` takes, such as the path of a frozen graph.
-        init: operations to run first, in order. The other arguments are those of `load`.
+        graph: a `Graph`, a GraphDef as bytes or a message, or the path or URL of a frozen graph or a TF1 checkpoint.
+            For a checkpoint, give its .meta file or its prefix, and its variables are restored.
+        inputs, outputs: names of your choice, each mapped to a tensor or a tensor's name.
+        defaults: values for inputs that a call may leave out. A key is a name in `inputs`, or else a placeholder's.
+        init: operations to run first, in order.
+
+        The other arguments, the errors and cancelling are as for `load`.
+
+            model = await aiotf.Model.from_graph(
+                "model.ckpt.meta", inputs={"x": "x:0"}, outputs={"y": "y:0"}, defaults={"keep_prob": 1.0}
+            )
         """
         source = GraphSource(graph, inputs, outputs, defaults, init, config, target, op_libraries)
         optimization = require_optimization(optimize, precision)
@@ -157,7 +183,8 @@ class Model(Closeable):
 
     @property
     def signatures(self) -> Mapping[str, Signature]:
-        return MappingProxyType(self._lifetime.current.signatures)
+        """What can be called, by name, in the version that serves now. Print it for each input and output."""
+        return Signatures(self._lifetime.current.signatures)
 
     @property
     def session(self) -> Session:
@@ -166,17 +193,36 @@ class Model(Closeable):
 
     @property
     def path(self) -> Path:
-        """The folder of the version that serves now. From `from_graph`, the graph's file, or "<graph>"."""
+        """The folder, file or URL of the version that serves now, or "<graph>" for a graph in memory.
+
+        For a URL, `str`, `name` and `parent` work, but nothing that reads files.
+        """
         return self._lifetime.current.folder
 
     @property
     def tags(self) -> frozenset[str]:
+        """The tags of the meta graph that was loaded, such as {"serve"}."""
         return self._lifetime.current.tags
 
     async def predict(
         self, inputs: Any = None, *, signature: str | None = None, timeout: float | None = None
     ) -> dict[str, Array]:
-        """Run a signature on a dict of inputs, or on a bare value if it needs only one. Returns outputs by name."""
+        """Run a signature, and return its outputs by name, as arrays that are yours to keep.
+
+        inputs: a dict by name, a table whose columns have those names, or a bare value if only one input is needed.
+            Each is an array or nested lists. It is read on a worker, so leave it unchanged until the call returns.
+        signature: its name. By default the only one, or else "serving_default", or else "default".
+        timeout: seconds from the call, time in the queue included, after which it is cancelled and raises
+            `DeadlineExceededError`.
+
+        Raises `InvalidArgumentError` for an input that is missing, unknown, misshapen or lossy, `OverloadedError` if
+        the executor's queue is full, `ClosedError` after `aclose`, and the `aiotf.Error` of an op that fails.
+        A cancelled caller resumes at once. A queued call then never runs, and a running one is stopped, perhaps after
+        some of its writes.
+
+            outputs = await model.predict({"pixels": rows}, timeout=1.0)
+            digits = outputs["probabilities"].argmax(axis=1)
+        """
         call = Call(self._lifetime, signature, inputs)
         try:
             outputs: dict[str, Array] = await wait(call, timeout)
@@ -266,7 +312,10 @@ class Model(Closeable):
     async def profile(
         self, inputs: Any = None, *, signature: str | None = None, timeout: float | None = None
     ) -> Profile:
-        """Run a signature twice, outside any batch, and return the time that each op took in the second run."""
+        """Run a signature twice, outside any batch, and return the time that each op took in the second run.
+
+        The arguments, the errors and cancelling are as for `predict`. A signature that writes state writes it twice.
+        """
         profile: Profile = await wait(EndpointJob(self._lifetime, signature, profile_run, inputs), timeout)
         return profile
 
@@ -274,22 +323,28 @@ class Model(Closeable):
         """Whether the rows of `inputs`, given to `predict` together, get the answers that they would get singly.
 
         It makes the checks that `batching=` makes, for a program that forms batches of its own.
+        The arguments, the errors and cancelling are as for `predict`.
         """
         answer: bool = await wait(EndpointJob(self._lifetime, signature, SignatureEndpoint.can_batch, inputs), timeout)
         return answer
 
     async def reload(self, path: str | os.PathLike[str] | None = None, *, timeout: float | None = None) -> None:
-        """Load and warm up `path`, by default the last one given, then switch to it and let the old version drain.
+        """Load and warm up a new version with this model's settings, switch to it, and let the old one drain.
 
-        No call fails for it. If it fails or is cancelled before the switch, the old version goes on serving.
+        path: as for `load`. By default the last one given, where a higher version may have appeared.
+        timeout: seconds from the call. Before the switch it raises `DeadlineExceededError`, and after that it returns.
+
+        No call fails for it. It raises what `load` raises, and `FailedPreconditionError` if a signature that runs now
+        could not. If it fails or is cancelled before the switch, the old version goes on serving. Writes to the old
+        version's variables and tables are discarded, with a warning in the log unless they were saved.
         Open sequences keep the old version until the last of them is closed, and this does not wait for that.
         """
         job = Reload(self._lifetime, None if path is None else require_location("path", path))
         retired: Lifetime = await wait(job, timeout)
-        if not retired.closing:  # it has sequences
+        if not retired.closing:  # open sequences keep it, and they may last for hours
             return
         with contextlib.suppress(DeadlineExceededError):  # the switch is made, and the old version drains anyway
-            await retired.wait_freed(None if job.deadline is None else job.deadline - time.monotonic())
+            await retired.wait_freed(None if job.deadline is None else job.deadline - monotonic())
 
     async def save(self, folder: str | os.PathLike[str], *, timeout: float | None = None) -> None:
         """Write a SavedModel with the variables and tables as they are now, and with the model's assets.

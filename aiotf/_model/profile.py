@@ -16,7 +16,7 @@ from aiotf._util.checks import require_path
 from aiotf._values import protos
 
 _SOFTWARE_TRACE = 1
-_PLANS_CHOICE = 0  # as RunOptions.inter_op_thread_pool
+_PLANS_CHOICE = 0  # as RunOptions.inter_op_thread_pool, this leaves the pool to `RunPlan`
 # What TensorFlow adds to carry values in, out and between devices.
 _PLUMBING = frozenset({"_Arg", "_Retval", "_Send", "_Recv", "_HostSend", "_HostRecv"})
 _ROWS_PRINTED = 10
@@ -25,7 +25,7 @@ _WIDEST_NAME = 70
 
 @dataclass(frozen=True)
 class ProfiledOp:
-    """An op of a profiled run. In a loop, `seconds` is the sum over all iterations."""
+    """An op of a profiled run: its `name` in the graph, its `type`, and its `seconds` over all of its executions."""
 
     name: str
     type: str
@@ -54,11 +54,11 @@ class Profile:
 
     @property
     def ops(self) -> tuple[ProfiledOp, ...]:
-        """Slowest first."""
+        """Each op that ran, slowest first."""
         return self._ops
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a Chrome trace, which Perfetto opens."""
+        """Write a Chrome trace to `path`, which Perfetto opens."""
         require_path("path", path).write_text(json.dumps({"traceEvents": list(self._events())}))
 
     def __repr__(self) -> str:
@@ -107,8 +107,8 @@ class Profile:
 
 def profile_run(endpoint: Endpoint, job: Job, inputs: Any) -> Profile:
     plan, arrays = endpoint.plan, endpoint.convert(inputs)
-    # Kernels keep caches for each thread, so only on this one is the second run sure to be warm. Ops then also
-    # take turns, and none is charged for the cores that another holds. Loops and queues need the plan's own choice.
+    # Both runs stay on this thread where they can. Kernels keep caches for each thread, so only then is the second run
+    # sure to be warm. Its ops also take turns, so none is slowed by another. A loop or a queue needs the plan's pool.
     is_straight = plan.runtime.can_run_inline and not (plan.traits().blocks or plan.traits().loops)
     pool = INLINE if is_straight else _PLANS_CHOICE
     for _ in range(2):
@@ -127,5 +127,5 @@ def _read_spans(metadata: bytes) -> Iterator[_Span]:
 
 
 def _shortened(name: str) -> str:
-    """Names differ at their ends."""
+    """Its start is cut, since the names of one graph's ops mostly differ at their ends."""
     return name if len(name) <= _WIDEST_NAME else f"...{name[3 - _WIDEST_NAME :]}"

@@ -24,7 +24,7 @@ _logger = logging.getLogger("aiotf")
 
 
 class Versions(Lifetime):
-    """Its children are the version that serves and those that still drain. Its own jobs are reloads."""
+    """A model's lifetime. Its children are the version that serves and those that drain. Its jobs are reloads."""
 
     def __init__(self, first: LoadedVersion, settings: Settings) -> None:
         super().__init__(first.lifetime.label, free=lambda: None)
@@ -95,7 +95,7 @@ class Reload(Job):
                 super().start()
 
     def abort(self, reason: BaseException | None) -> None:
-        self._ended.set()  # it will not switch, so no later reload need wait for it
+        self._ended.set()  # an aborted reload will not switch, so no later one need wait for it
         super().abort(reason)
 
     def finish(self) -> None:
@@ -105,7 +105,7 @@ class Reload(Job):
     def _load_and_switch(self) -> Lifetime:
         versions = self._versions
         if self._path is None:
-            # The path to look at again is that of the last reload before this one, if that succeeds.
+            # An earlier reload may be switching to a new path. Wait for it, and look at the path that it leaves.
             for ended in self._earlier:
                 ended.wait()
         source = copy.copy(versions.current.source)
@@ -125,7 +125,7 @@ class Reload(Job):
                 # Only when it is freed, since the calls that it has accepted may still write.
                 runtime = retired.opened.runtime
                 runtime.when_freed.callback(_warn_of_lost_writes, runtime.write_gate, retired.folder)
-            retired.lifetime.close_after_children()  # which are its sequences
+            retired.lifetime.close_after_children()  # a version's children are its open sequences
         if retired is not new:
             _logger.info("Switched from %s to %s.", retired.folder, new.folder)
         return retired.lifetime

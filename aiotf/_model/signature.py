@@ -1,5 +1,6 @@
 """A SavedModel's signatures: what they take and give, and calling them by name."""
 
+import textwrap
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -22,29 +23,61 @@ from aiotf._model.tables import is_tabular, table_inputs
 from aiotf._session.native_session import NativeSession
 from aiotf._session.plan import Feed, RunPlan
 from aiotf._util.messages import listing, shape_text, suggestion
+from aiotf._util.terminal import one_line
 from aiotf._values.dtypes import Array, DType, Shape
 from aiotf._values.tensors import array_from_proto
 from aiotf.errors import InvalidArgumentError
 
-_RAGGED = 3  # TypeSpecProto.TypeSpecClass
-_SPARSE = 1
+_SPARSE, _RAGGED = 1, 3  # values of TypeSpecProto.TypeSpecClass
 
 
 @dataclass(frozen=True)
 class TensorSpec:
-    """An input or output as the graph has it. `name` is the tensor's, for use with `model.session`."""
+    """An input or output of a signature, as the graph has it.
+
+    name: its tensor's name in the graph, such as "x:0", for use with `model.session`.
+    dtype: its `DType`.
+    shape: a tuple with None for a size that may be any, or None if the rank may be any too.
+    default: the value of an input that a call leaves out, or None if it must be given.
+    """
 
     name: str
     dtype: DType
     shape: Shape
     default: Array | None = field(default=None, compare=False)
 
+    def __str__(self) -> str:
+        shape = "of any shape" if self.shape is None else shape_text(self.shape)
+        return f"{self.dtype} {shape}{'' if self.default is None else f', default {one_line(str(self.default))}'}"
+
 
 @dataclass(frozen=True)
 class Signature:
+    """One way to call a model.
+
+    inputs, outputs: a `TensorSpec` for each name that `predict` takes, and for each that it returns.
+    method_name: TF Serving's kind of call, such as "tensorflow/serving/predict". It may be empty.
+    """
+
     inputs: Mapping[str, TensorSpec]
     outputs: Mapping[str, TensorSpec]
     method_name: str
+
+    def __str__(self) -> str:
+        roles = ("input ", self.inputs), ("output", self.outputs)
+        return "\n".join(f"{role} {one_line(name)}: {spec}" for role, specs in roles for name, spec in specs.items())
+
+    def __repr__(self) -> str:
+        inputs, outputs = (", ".join(f"{k!r}: {v}" for k, v in specs.items()) for specs in (self.inputs, self.outputs))
+        return f"<aiotf.Signature {{{inputs}}} -> {{{outputs}}}>"
+
+
+class Signatures(dict[str, Signature]):
+    """`Model.signatures`, which prints as a list. Each caller gets a copy, so a change to one reaches no model."""
+
+    def __repr__(self) -> str:
+        parts = [f"{one_line(name)}\n{textwrap.indent(str(signature), '  ')}" for name, signature in self.items()]
+        return "\n".join(parts) or "no signatures"
 
 
 def read_signature(graph: Graph, signature_def: Any) -> Signature:
@@ -87,7 +120,9 @@ def components(name: str, info: Any) -> Iterator[tuple[str, str]]:
 
 
 class SignatureEndpoint(Endpoint):
-    # Its version sets these two.
+    """Turns inputs by name into the feeds of one signature's plan, and its fetches into outputs by name."""
+
+    # The `LoadedVersion` that makes the endpoint sets these two.
     folder: Path
     writes_state: bool
     _runner: BatchRunner | None = None
@@ -122,7 +157,7 @@ class SignatureEndpoint(Endpoint):
         return self._runner.can_join(job, self.convert(inputs))
 
     def layout_arguments(self, batching: Batching) -> tuple[Any, ...]:
-        """For a `Layout`. Names in `batching` that the signature lacks are another signature's."""
+        """The arguments of its batches' `Layout`. A name in `batching` that it lacks is for another signature."""
         specs = self.signature.inputs
         positions = {name: index for index, name in enumerate(specs)}
         return (

@@ -30,7 +30,7 @@ def table_inputs(value: Any, specs: Mapping[str, Spec], bare_name: str | None) -
 def table_rows(value: Any) -> Iterator[Any]:
     """Each row of a table, as the inputs of a call."""
     count = len(value)
-    table = as_table(value).rows(0, count)  # an object of its own, since the caller may add the results to theirs
+    table = as_table(value).rows(0, count)  # a new object, since the caller may add columns to theirs meanwhile
     blocks = (_Block(table, start, min(start + _ROWS_A_BLOCK, count)) for start in range(0, count, _ROWS_A_BLOCK))
     return (_Row(block, index) for block in blocks for index in range(block.start, block.stop))
 
@@ -114,7 +114,7 @@ def _read_column(column: Column, name: str, first_row: int, count: int, spec: Sp
 
 
 def _may_be_matrix(table: Table, column: Column | None, shape: Shape) -> bool:
-    """A table is also an array of rows. That is how a sole input takes it, if no column can be meant."""
+    """Whether a signature's only input takes the whole table as a matrix, since no column of its name fits it."""
     if shape is None:
         return column is None
     if len(shape) != 2 or shape[1] not in (None, len(table.names())):
@@ -123,7 +123,7 @@ def _may_be_matrix(table: Table, column: Column | None, shape: Shape) -> bool:
 
 
 def _read_matrix(table: Table, first_row: int, name: str, spec: Spec) -> Array:
-    if not isinstance(table, PandasTable):  # whose NaN is a number here, as in any array
+    if not isinstance(table, PandasTable):  # pandas' null is NaN, which in a matrix is a number like any other
         for other in table.names():
             if (null := table.column(other).first_null()) is not None:
                 raise _null(other, first_row + null)

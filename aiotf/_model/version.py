@@ -60,7 +60,7 @@ def load_version(
             samples = samples_by_signature(settings.warmup, opened.files, version.endpoint)
             version.optimize(job, settings.optimization, {name: samples.get(name, []) for name in version.runnable})
         warm_up(job, settings.warmup, version.folder, opened.files, version.endpoint, version.runnable)
-    opened.runtime.write_gate.mark_saved()  # the next load would make the same writes
+    opened.runtime.write_gate.mark_saved()  # a reload repeats the writes of initializers and warm-up
     return version
 
 
@@ -71,6 +71,8 @@ def _default_among(names: list[str]) -> str:
 
 
 class LoadedVersion:
+    """A model as one load opened it. It is made on a worker, and never changes once it serves."""
+
     def __init__(self, job: Job, opened: Opened, source: ModelSource, settings: Settings) -> None:
         runtime, meta_graph = opened.runtime, opened.meta_graph
         self.source = source
@@ -90,7 +92,7 @@ class LoadedVersion:
         self._new_optimizer = functools.partial(Optimizer, runtime, self.folder, roots)
         graph = runtime.graph
         checker = SignatureCheck(graph, meta_graph, opened.initializers)
-        # Nothing is known here of another machine's kernels.
+        # The kernels of a remote target cannot be looked up, so with no device type they go unchecked.
         device_types = set() if source.target else {device.type for device in runtime.list_devices(job)}
         for name in self._names:
             try:
@@ -123,7 +125,7 @@ class LoadedVersion:
         self._new_optimizer(job, precision).run(subjects, is_remote=bool(self.source.target))
 
     def session_for(self, model: object) -> Session:
-        """The session keeps the model alive. It is held weakly here, or the two would wait for the collector."""
+        """`Model.session`, which keeps `model` alive. This holds it weakly, or the two would form a cycle."""
         session = self._session()
         if session is None:
             session = self._new_session()
@@ -152,7 +154,7 @@ class LoadedVersion:
         return [name for name in self._names if name in self._endpoints]
 
     def require_fit_to_replace(self, old: "LoadedVersion") -> None:
-        """A signature may be dropped on purpose, but not broken, and one must be left."""
+        """Refuse a reload that breaks a signature which runs now, or leaves none. Removing one is allowed."""
         for name in old.runnable:
             if name in self._problems:
                 raise copy.copy(self._problems[name])

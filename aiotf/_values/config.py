@@ -1,6 +1,7 @@
 """Settings of a session or an eager context."""
 
 import os
+import reprlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -73,6 +74,12 @@ def local_config(config: Any) -> Any:
 
 def parse_message(name: str, message: Any, kind: str) -> Any:
     """`config=` or `options=` as our own message of that kind. None gives an empty one."""
+    if isinstance(message, Mapping):
+        fields = ", ".join(f"{key}={reprlib.repr(value)}" for key, value in message.items())
+        made = (
+            f"aiotf.Config({fields}), or a ConfigProto" if kind == "ConfigProto" else f"tf.compat.v1.{kind}({fields})"
+        )
+        raise InvalidArgumentError(f"{name} cannot be a dict. Pass {name}={made}.")
     try:
         return getattr(protos, kind).FromString(b"" if message is None else serialized(name, message))
     except DecodeError:

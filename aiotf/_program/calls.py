@@ -8,7 +8,7 @@ from aiotf._values import protos
 
 
 def functions_in(attr_value: Any) -> list[Any]:
-    """The NameAttrLists of an AttrValue. Changing the name in one redirects the call."""
+    """The NameAttrLists of an AttrValue."""
     return [attr_value.func] if attr_value.HasField("func") else list(attr_value.list.func)
 
 
@@ -20,6 +20,13 @@ def function_attrs(node: Any) -> list[Any]:
 def names_called(node: Any) -> list[str]:
     """Each name in a NodeDef that may be a function's: its op, and then its function attributes."""
     return [node.op, *(function.name for function in function_attrs(node))]
+
+
+def redirect(node: Any, names: Mapping[str, str]) -> None:
+    """Make a NodeDef call the new name of each function that has one."""
+    node.op = names.get(node.op, node.op)
+    for function in function_attrs(node):
+        function.name = names.get(function.name, function.name)
 
 
 def functions_called_by(nodes: Iterable[Any], library: Mapping[str, Any]) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from aiotf._program import kinds
 from aiotf._program.program import Program, describe
-from aiotf._program.seeds import first_real_write
+from aiotf._program.writes import first_real_write
 
 
 @dataclass(frozen=True)

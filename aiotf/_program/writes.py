@@ -1,17 +1,19 @@
-"""Finds the variables that some nodes may write, by following each handle into the functions that take it."""
+"""Finds what a program writes, by following each variable's handle and values through it."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+import functools
+import operator
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from aiotf._ops.registry import op_def
-from aiotf._program.calls import function_attrs, functions_called_by
-from aiotf._program.kinds import BRANCHES, CALLS, VARIABLES, WHILES
+from aiotf._program import kinds
+from aiotf._program.calls import names_called
+from aiotf._program.flow import Flow
 from aiotf._program.program import Program
-from aiotf._program.references import data_inputs, node_of
 
 _READERS = frozenset({"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape", "VarIsInitializedOp"})
 _FORWARDING = frozenset({"Identity", "Enter", "Switch"})
+_FEEDS = 1
 
 
 def storage_of(variable: Any) -> str:
@@ -22,81 +24,80 @@ def storage_of(variable: Any) -> str:
 
 def written_variables(model: Program, nodes: list[Any]) -> set[str]:
     """The storage of each variable that `nodes` may write. Any use that is not known to be a read counts."""
-    search = _Search(model.functions)
-    bodies = [_Uses(nodes), *map(search.body_of, functions_called_by(nodes, model.functions))]
-    return {
-        storage_of(node)
-        for body in bodies
-        for node in body.nodes
-        if node.op in VARIABLES and search.writes_variable(body, node)
-    }
+    flow = _Sources(Program({node.name: node for node in nodes}, model.functions))
+    return {storage for storage, handle in flow.handles.items() if handle & flow.written}
 
 
-class _Uses:
-    """The nodes of a graph or a function, and for each the nodes that take it, with the position of that input."""
+def first_real_write(program: Program, fetches: Collection[str]) -> Any:
+    """The first node that writes anything but a seed, or None.
 
-    def __init__(self, nodes: Iterable[Any], results: Iterable[str] = ()) -> None:
-        self.nodes = list(nodes)
-        self.results = list(results)
-        self.users: dict[str, list[tuple[Any, int]]] = defaultdict(list)
-        for node in self.nodes:
-            for position, text in enumerate(data_inputs(node)):
-                self.users[node_of(text)].append((node, position))
+    Keras 3 keeps the seed of a random layer in a variable, and adds to it at each draw, even of a mask that goes
+    unused. A seed feeds a stateless random op, reaches no fetch in any other way, and is written only from itself.
+    """
+    flow = _Sources(program)
+    seeds = flow.seeding & ~flow.values(_union(map(flow.sources_of, fetches))) & ~_FEEDS
+    return next((node for node, sources in flow.writes if not sources or sources & ~seeds), None)
 
 
-class _Search:
-    def __init__(self, functions: Mapping[str, Any]) -> None:
-        self._functions = functions
-        self._bodies: dict[str, _Uses] = {}
-        self._known: dict[tuple[str, int, bool], bool] = {}
+class _Sources(Flow[int]):
+    """Where each tensor comes from, as the bits of an int.
 
-    def body_of(self, name: str) -> _Uses:
-        if name not in self._bodies:
-            function = self._functions[name]
-            results = (function.ret[output.name] for output in function.signature.output_arg)
-            self._bodies[name] = _Uses(function.node_def, results)
-        return self._bodies[name]
+    The lowest is for the feeds. Each variable has one for its handle, and the next higher for its values.
+    """
 
-    def writes_variable(self, body: _Uses, variable: Any) -> bool:
-        if variable.op == "VarHandleOp":
-            return self._writes(body, variable.name)
+    def __init__(self, program: Program) -> None:
+        super().__init__(program, _FEEDS)
+        self.handles: dict[str, int] = {}  # by storage
+        self.written = self.seeding = 0  # the handles that may be written to, and the values that seed random ops
+        self.writes: list[tuple[Any, int]] = []  # each op that writes, with the sources of its inputs' values
+        self._resources = self._references = 0  # the handles of TF2's variables, and of TF1's
+        self.sources_of = lambda tensor: _FEEDS
+        try:
+            self.sources_of = self.run(program.nodes, {})
+        except (LookupError, RecursionError):  # from a malformed or recursive function, which may write anything
+            nodes = list(program.all_nodes())
+            self.handles = {storage_of(node): 2 for node in nodes if node.op in kinds.VARIABLES}
+            self.written, self.writes = 2, [(node, _FEEDS) for node in nodes if kinds.writes(node.op)]
+
+    def apply(self, node: Any, inputs: list[int]) -> Sequence[int]:
+        op = node.op
+        if op in kinds.VARIABLES:
+            handle = self.handles.setdefault(storage_of(node), 2 << 2 * len(self.handles))
+            self._resources |= handle * (op == "VarHandleOp")
+            self._references |= handle * (op != "VarHandleOp")
+            return [handle]
+        if op in kinds.PLACEHOLDERS or op == "IdentityN":
+            return inputs or [_FEEDS]
+        called = [name for name in names_called(node) if name in self.program.functions]
+        if op in kinds.BRANCHES:
+            results = [self.call(name, inputs[1:]) for name in called]
+            return [_union(options) | self.values(inputs[0]) for options in zip(*results, strict=False)]
+        if op in kinds.WHILES:
+            while (after := list(map(operator.or_, inputs, self.call(node.attr["body"].func.name, inputs)))) != inputs:
+                inputs = after
+            decider = self.values(_union(self.call(node.attr["cond"].func.name, inputs)))
+            return [sources | decider for sources in inputs]
+        for name in called:  # as by a dataset. Only the op knows their arguments, so those count as feeds.
+            self.call(name, [])
+        given = _union(inputs)
+        if op in _FORWARDING:
+            return [given & self._resources | self.values(given & ~self._resources)]
+        if op not in _READERS:
+            self.written |= given & self._resources
         # A TF1 variable is read by any op that does not ask for a reference.
-        users = [node.op for node, _ in body.users[variable.name]]
-        return any(op not in self._functions and op_def(op).uses_refs for op in users)
+        if given & self._references and op_def(op).uses_refs:
+            self.written |= given & self._references
+        if kinds.writes(op):
+            self.writes.append((node, self.values(given)))
+        if op.startswith("Stateless") and kinds.is_random(op) and inputs:
+            self.seeding |= self.values(inputs.pop(0 if "GetKeyCounter" in op else 1))
+        return [self.values(_union(inputs))]
 
-    def _writes(self, body: _Uses, handle: str, loop_position: int | None = None) -> bool:
-        """A function that returns the handle counts as writing it, but for a loop's body that hands it on in place."""
-        if any(node_of(text) == handle and position != loop_position for position, text in enumerate(body.results)):
-            return True
-        for node, position in body.users[handle]:
-            if node.op in _FORWARDING:
-                if self._writes(body, node.name, loop_position):
-                    return True
-            elif node.op in WHILES and _output_is_used(body, node, position):
-                return True
-            elif node.op not in _READERS:
-                callees = list(self._callees(node, position))
-                if not callees or any(self._writes_argument(*callee, node.op in WHILES) for callee in callees):
-                    return True
-        return False
-
-    def _writes_argument(self, name: str, position: int, in_loop: bool) -> bool:
-        key = (name, position, in_loop)
-        if key not in self._known:
-            self._known[key] = True  # the answer for a function that calls itself
-            argument = self._functions[name].signature.input_arg[position].name
-            self._known[key] = self._writes(self.body_of(name), argument, position if in_loop else None)
-        return self._known[key]
-
-    def _callees(self, node: Any, position: int) -> Iterator[tuple[str, int]]:
-        """The functions that get a node's input, each with the position of that argument."""
-        if node.op in self._functions:
-            yield node.op, position
-        elif node.op in CALLS | WHILES | BRANCHES:
-            for function in function_attrs(node):
-                yield function.name, position - (node.op in BRANCHES)
+    def values(self, sources: int) -> int:
+        """The same sources, with each handle read."""
+        handles = sources & (self._resources | self._references)
+        return sources & ~handles | handles << 1
 
 
-def _output_is_used(body: _Uses, loop: Any, position: int) -> bool:
-    spellings = {f"{loop.name}:{position}", f"{loop.name}:output:{position}", loop.name if position == 0 else ""}
-    return not spellings.isdisjoint([*body.results, *(node.input[index] for node, index in body.users[loop.name])])
+def _union(sources: Iterable[int]) -> int:
+    return functools.reduce(operator.or_, sources, 0)

@@ -5,11 +5,11 @@ import math
 import os
 import socket
 import threading
-from time import monotonic
 from urllib.parse import urlsplit
 
 from aiotf._core.lock import LOCK
 from aiotf._core.threads import chore
+from aiotf._platform import monotonic
 from aiotf.errors import InvalidArgumentError, UnavailableError
 
 # How long a worker may fail probes before its calls fail. One that refuses has ended; a silent one may be busy.

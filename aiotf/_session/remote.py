@@ -8,13 +8,14 @@ import ctypes
 import math
 import threading
 from collections.abc import Callable
-from time import monotonic, sleep
+from time import sleep
 from typing import TypeVar, cast
 
 from aiotf._core.job import Job, JobSet
 from aiotf._core.lifetime import Lifetime
 from aiotf._core.lock import LOCK
 from aiotf._core.threads import background, chore
+from aiotf._platform import monotonic
 from aiotf._session.liveness import PROBE_SECONDS, Liveness
 from aiotf._values import protos
 from aiotf.errors import AbortedError, CancelledError

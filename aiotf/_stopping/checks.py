@@ -18,7 +18,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from aiotf._program import kinds
-from aiotf._program.calls import function_attrs, functions_called_by
+from aiotf._program.calls import function_attrs, functions_called_by, redirect
 from aiotf._program.program import Program, copy_of, new_node
 from aiotf._program.references import Reference, data_inputs, node_of
 from aiotf._stopping import sites
@@ -220,11 +220,7 @@ class _CheckedNodes:
         callees = {name: self._library.callee(name, "call", inputs) for name in names}
         if any(callee.has_checks for callee in callees.values()) and _can_redirect(node, callees.values()):
             call = self._pass_flag(node, callees.values(), None if direct else "Tin")
-            if direct:
-                call.op = callees[node.op].copy.signature.name
-            else:
-                for function in function_attrs(call):
-                    function.name = callees[function.name].copy.signature.name
+            redirect(call, {name: callee.copy.signature.name for name, callee in callees.items()})
         else:
             self.misses_loops |= self._library.has_loops(node)
         if node.op in kinds.CALLS:

@@ -4,12 +4,12 @@ import contextlib
 import threading
 from collections.abc import Callable, Sequence
 from functools import partial
-from time import monotonic
 
 import numpy as np
 
 from aiotf._core.job import Job, JobSet
 from aiotf._core.threads import chore
+from aiotf._platform import monotonic
 from aiotf._stopping.flag import OnStop, stopped
 from aiotf._stopping.waiting_runs import WaitingRuns
 from aiotf._values.dtypes import Array

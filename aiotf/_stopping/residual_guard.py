@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypeAlias
 
 from aiotf._program import kinds
-from aiotf._program.calls import function_attrs
+from aiotf._program.calls import function_attrs, names_called, redirect
 from aiotf._program.flow import Flow
 from aiotf._program.program import Program, copy_of, new_node
 from aiotf._stopping.copies import can_copy
@@ -36,9 +36,7 @@ def with_guards(program: Program) -> Program:
             copy = copy_of(function)
             del copy.node_def[:]
             copy.node_def.extend(({node.name: node for node in function.node_def} | edited).values())
-            variant = digest(
-                sorted((node.name, node.op, *(f.name for f in function_attrs(node))) for node in edited.values())
-            )
+            variant = digest(sorted((node.name, *names_called(node)) for node in edited.values()))
             renamed[name] = copy.signature.name = copy_name(name, variant)
             functions[renamed[name]] = copy
     return Program(program.nodes | _edited(program.nodes, sums[""], renamed, ""), functions)
@@ -50,11 +48,8 @@ def _edited(
     """The guards for `sums`, and new versions of the nodes that take a guard or call a renamed function."""
     edited = {}
     for name, node in nodes.items():
-        if node.op in renamed or any(function.name in renamed for function in function_attrs(node)):
-            call = edited[name] = copy_of(node)
-            call.op = renamed.get(node.op, node.op)
-            for function in function_attrs(call):
-                function.name = renamed.get(function.name, function.name)
+        if not renamed.keys().isdisjoint(names_called(node)):
+            redirect(edited.setdefault(name, copy_of(node)), renamed)
     for name, position in sorted(sums):
         node, guard = edited.setdefault(name, copy_of(nodes[name])), check_name(name, position)
         edited[guard] = new_node(guard, "DebugGradientIdentity", [node.input[position]], node.device, T=node.attr["T"])

@@ -7,6 +7,7 @@ import pytest
 
 import aiotf
 from aiotf import errors
+from aiotf._session.plan import RunPlan
 from aiotf._session.trace import RunMetadata
 from aiotf._stopping import copies, means, sites
 from aiotf._values import protos
@@ -252,3 +253,19 @@ async def test_the_residual_guard_and_the_checks_each_outlive_a_failure_of_the_o
         broken != "with_checks",
     )
     assert [logged in line and "a bug" in line for line in caplog.messages] == [True] * bool(broken)
+
+
+@pytest.mark.everywhere
+async def test_a_chain_stops_at_a_check(monkeypatch, one_worker):
+    failures = []
+    monkeypatch.setattr(RunPlan, "_as_users_error", lambda plan, job, error: failures.append(str(error)) or error)
+    graph = aiotf.Graph()
+    x = graph.placeholder("float32", [None, None])
+    y = chain(x, x, 200)
+    async with aiotf.Session(graph, executor=one_worker) as session, calls() as start:
+        await session.run(y, {x: X})
+        call = await start(session.run, y, {x: np.zeros((1000, 1000), np.float32)})
+        await until_in_tensorflow()
+        call.cancel()
+        await session.run(x, {x: X})  # the only worker is free again
+    assert ["-aiotf_check" in failure for failure in failures] == [True]

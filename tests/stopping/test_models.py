@@ -17,7 +17,7 @@ from aiotf._stopping import copies
 from aiotf._values import protos
 from tests.support import FOR_EVER, calls, run_python, run_tensorflow, until, until_in_tensorflow
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.slow]
 on_asyncio = pytest.mark.parametrize("anyio_backend", ["asyncio"])
 
 # Such a session takes no new nodes, so it runs a model as it is.
@@ -80,7 +80,6 @@ def failed_a_check(outcome):
 
 
 @on_asyncio
-@pytest.mark.slow
 async def test_chains_of_every_kind_stop(chains, outcomes):
     async with await aiotf.Model.load(chains) as model:
         for name, shape in LARGE.items():
@@ -90,7 +89,6 @@ async def test_chains_of_every_kind_stop(chains, outcomes):
 
 
 @on_asyncio
-@pytest.mark.slow
 async def test_checks_change_no_bit_and_no_other_op(chains):
     async with (
         await aiotf.Model.load(chains) as checked,
@@ -108,7 +106,6 @@ async def test_checks_change_no_bit_and_no_other_op(chains):
 
 
 @on_asyncio
-@pytest.mark.slow
 async def test_every_heavy_op_but_the_first_two_follows_a_check(chains):
     async with await aiotf.Model.load(chains) as model:
         for name in "cnn", "nested", "padded_in_a_call", "weights_first", "constant_weights":
@@ -119,6 +116,7 @@ async def test_every_heavy_op_but_the_first_two_follows_a_check(chains):
             assert metadata.count(b"\x12\x0eMatrixBandPart") == 38, name  # as a NodeDef's op
 
 
+@on_asyncio
 @pytest.mark.parametrize("how", ["timeout", "close", "batch"])
 async def test_a_chain_stops_however_it_is_given_up(chains, outcomes, how):
     large = np.zeros(LARGE["cnn"], np.float32)
@@ -145,7 +143,6 @@ async def test_a_chain_stops_however_it_is_given_up(chains, outcomes, how):
         assert outcomes[-1] != "finished"
 
 
-@pytest.mark.slow
 def test_an_exit_stops_a_chain(chains):
     source = """
         import atexit
@@ -237,7 +234,6 @@ async def test_loops_that_no_flag_reaches_stop_although_they_outnumber_the_usual
         assert model.session.graph._store.names.is_taken("aiotf_internal/stop_queue/Const")
 
 
-@pytest.mark.slow
 @on_asyncio
 @pytest.mark.parametrize("kind", ["programs", "programs_v1"])
 @pytest.mark.parametrize("means", ["flag", "queue"])

@@ -36,6 +36,7 @@ class Cursor(enum.Enum):
 
     THIS_ROW = enum.auto()
     NEXT_ROW = enum.auto()
+    OTHER_ROW = enum.auto()
     ROWS_ARE_LEFT = enum.auto()
 
 

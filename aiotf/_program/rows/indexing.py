@@ -16,7 +16,9 @@ def _pick(op: Op, size: Size, index: int, column: int | None = None) -> None:
         op.combine([size])
     elif (positions := op.positions(index, column=column)) is not None:
         op.require_same(positions.target, size)
-    elif size == ROWS and op.positions(index, "shifted"):
+    elif size == ROWS and (
+        op.positions(index, "shifted") or indices.value in ((Cursor.NEXT_ROW,), (Cursor.OTHER_ROW,))
+    ):
         op.mix()
     elif indices.value == (Cursor.THIS_ROW,) and size == ROWS:
         op.take(index, indices.taints | Taints(is_one_row=True))

@@ -342,6 +342,9 @@ def _part(op: Op, size: Size, item: Any) -> Size:
     if size == ROWS and bounds in ((Cursor.THIS_ROW,), (Cursor.THIS_ROW, Cursor.NEXT_ROW, 1)):
         op.added |= Taints(is_one_row=True)
         return 1
+    if size == ROWS and bounds in ((Cursor.NEXT_ROW,), (Cursor.OTHER_ROW,)):
+        op.mix()
+        return 1
     if any(isinstance(bound, Rows | Cursor) for bound in bounds):
         if isinstance(size, Rows) or op.inputs[0].taints.doubt:
             raise Unclear

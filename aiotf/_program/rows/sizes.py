@@ -57,6 +57,10 @@ def calculate(op: Op, *operands: Any) -> Any:
         return _ARITHMETIC[kind](*operands) if is_known else None
     if Cursor.THIS_ROW in operands and kind in ("Add", "AddV2") and 1 in operands:
         return Cursor.NEXT_ROW
+    if isinstance(first, Cursor) and kind in ("Add", "AddV2", "Sub") and isinstance(last, int):
+        return Cursor.OTHER_ROW if last else first
+    if kind in ("Maximum", "Minimum", "FloorMod") and {Cursor.NEXT_ROW, Cursor.OTHER_ROW} & {first, last}:
+        return Cursor.OTHER_ROW
     if (kind, operands) in (("Less", (Cursor.THIS_ROW, ROWS)), ("LogicalAnd", (Cursor.ROWS_ARE_LEFT,) * 2)):
         return Cursor.ROWS_ARE_LEFT
     if kind == "LogicalAnd" and True in operands:

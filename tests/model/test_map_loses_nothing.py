@@ -1,6 +1,8 @@
 """`map` on a signature that writes, with `inputs=`, and what it leaves in `unanswered`."""
 
 import itertools
+import re
+import threading
 
 import anyio
 import numpy as np
@@ -10,7 +12,7 @@ import pytest
 import aiotf
 from aiotf import errors
 from tests.model.test_map import asynchronous
-from tests.support import until
+from tests.support import ROOT, until
 
 pytestmark = pytest.mark.anyio
 
@@ -134,3 +136,22 @@ async def test_the_iterable_may_still_be_given_as_inputs(doubler):
         with pytest.raises(errors.InvalidArgumentError, match="inputs must be a plain function"):
             async with doubler.map([1], inputs=inputs):
                 pass
+
+
+async def test_the_docs_recipe_for_a_slow_source_frees_the_loop_and_loses_nothing(doubler):
+    names, read, loop_ran = {"anyio": anyio}, [], threading.Event()
+    exec(
+        re.search(r"async def on_a_thread.*?yield item\n", (ROOT / "docs/models.md").read_text("utf-8"), re.S)[0], names
+    )
+
+    def slow():
+        for number in itertools.count():
+            read.append([number])
+            assert number == 0 or loop_ran.wait(60)
+            yield read[-1]
+
+    async with doubler.map(names["on_a_thread"](slow())) as results:
+        assert (await anext(results))["y"] == 0
+        await until(lambda: len(read) == 2)
+        threading.Timer(0.05, loop_ran.set).start()
+    assert results.unanswered == read[1:]

@@ -23,6 +23,7 @@ from aiotf._stopping.flag import OnStop
 from aiotf._stopping.queue_nodes import StopNodes, stop_nodes
 from aiotf._stopping.queues import StopQueues
 from aiotf._util.checks import c_string
+from aiotf._util.cpus import usable_cpus
 from aiotf._util.memory import release_free_memory
 from aiotf._values import protos
 from aiotf._values.config import local_config, parse_message
@@ -36,6 +37,7 @@ _T = TypeVar("_T")
 
 _WIDE_POOL_STEP = 48  # sizes are rounded up to this, so that most sessions share one pool
 _WIDEST_POOL = 240
+_MOST_LOOPS_AT_ONCE = 4
 _REMOTE_EXTRA_SLOTS = 16  # for calls that outlive their jobs
 
 
@@ -60,7 +62,7 @@ class NativeSession:
         self.timeout_ms: int = config.operation_timeout_in_ms
         # TensorFlow's own timeout is not watched while the ops run on the calling thread.
         self.can_run_inline = not self.timeout_ms and not target
-        self.wide_pool = USUAL_POOL
+        self.wide_pool = self.loop_pool = USUAL_POOL
         self._slot_count = pool.workers + pool.spare + (_REMOTE_EXTRA_SLOTS if target else 0)
         self._stop_queues: StopQueues | None = None
         self._link = link = Link(target, label, self._interrupt, self._free) if target else None
@@ -169,12 +171,16 @@ class NativeSession:
         return results
 
     def _prepare_pools(self, op_types: set[str], largest_function_bytes: int) -> None:
-        """Ask for the wide pool if a run may need a queue to stop it. It cannot be added to an open session."""
-        if self._target or self.wide_pool:
+        """Ask for the wide pool if a run may need a queue to stop it, or for the loops' pool, before opening."""
+        if self._target or self.wide_pool or self.loop_pool:
             return
         loops, is_too_large = bool(op_types & kinds.LOOPS), largest_function_bytes > copies.LARGEST_COPY_BYTES
         if any(map(kinds.blocks, op_types)) or (loops and (is_too_large or not self._will_have_only_cpus())):
-            self.wide_pool = _add_wide_pool(self._config, self._slot_count)
+            # Some blocked ops keep their threads, as does a loop. On the usual pool, a few would starve other runs.
+            threads = min(_WIDE_POOL_STEP * (self._slot_count // _WIDE_POOL_STEP + 1), _WIDEST_POOL)
+            self.wide_pool = _add_pool(self._config, "wide", threads)
+        elif loops and (threads := self._config.inter_op_parallelism_threads or usable_cpus()) > 1:
+            self.loop_pool = _add_pool(self._config, "loops", min(threads, _MOST_LOOPS_AT_ONCE))
 
     def _will_have_only_cpus(self) -> bool:
         """Only an open session can list its devices, so this opens an empty one."""
@@ -233,19 +239,14 @@ def _has_only_cpus(session: int) -> bool:
     return all(device.type.endswith("CPU") for device in devices)
 
 
-def _add_wide_pool(config: Any, runs: int) -> int:
-    """Add an inter-op pool for blocking runs, shared by the process's sessions, and return its index.
-
-    Some blocked ops keep their threads, as does a loop. On the usual pool, a few would starve every other run.
-    Its threads start with the session, and no pool can be added later.
-    """
+def _add_pool(config: Any, purpose: str, threads: int) -> int:
+    """Add an inter-op pool that the process's sessions share, and return its index. Its threads start at once."""
     pools, usual = config.session_inter_op_thread_pool, config.inter_op_parallelism_threads
     if not pools:
         if usual < 0:  # the caller wants no pool
             return USUAL_POOL
         pools.add(num_threads=usual, global_name="" if config.use_per_session_threads else f"aiotf_{usual}")
-    threads = min(_WIDE_POOL_STEP * (runs // _WIDE_POOL_STEP + 1), _WIDEST_POOL)
-    pools.add(num_threads=threads, global_name=f"aiotf_wide_{threads}")
+    pools.add(num_threads=threads, global_name=f"aiotf_{purpose}_{threads}")
     return len(pools) - 1
 
 

@@ -11,10 +11,11 @@ from aiotf._graph.operation import Operation, Output
 from aiotf._program import kinds
 from aiotf._program.program import Program
 from aiotf._program.traits import Traits, traits_of
+from aiotf._session.loop_pool import LoopPoolUser
 from aiotf._session.native_session import NativeSession
 from aiotf._session.step import INLINE, ON_THIS_THREAD, USUAL_POOL, Step
 from aiotf._session.trace import with_users_names
-from aiotf._session.tuner import Tuner
+from aiotf._session.tuner import Tuner, size_class
 from aiotf._stopping import queue_nodes
 from aiotf._stopping.flag import stopped
 from aiotf._stopping.means import Means, StoppableRun, make_stoppable
@@ -94,6 +95,7 @@ class RunPlan:
         self._pool: int | None = None  # None leaves it to the tuners
         self._options: BorrowedBuffer | None = None
         self._tuners: dict[int, Tuner] = {}
+        self._loop_pool: LoopPoolUser | None = None
         self._keeping_steps: dict[frozenset[int], Step] = {}
 
     def program(self) -> Program:
@@ -129,9 +131,8 @@ class RunPlan:
             if self._pool is not None or options is not None:
                 results = self._run_untuned(job, step, arrays, options)
             else:
-                # Whether this thread or TensorFlow's pool is faster depends on the size of the first feed.
-                size_class = arrays[0].size.bit_length() >> 1 if arrays else 0
-                tuner = self._tuners.get(size_class) or self._tuners.setdefault(size_class, Tuner())
+                size = size_class(arrays)
+                tuner = self._tuners.get(size) or self._tuners.setdefault(size, Tuner())
                 session = self.runtime.pointer
                 if tuner.runs_until_trial > 0:
                     tuner.runs_until_trial -= 1
@@ -164,6 +165,9 @@ class RunPlan:
         if not self._fetches and not self._targets:
             return []
         if options is None:
+            # Other jobs have a better use for the other CPUs.
+            if self._loop_pool is not None and len(self.runtime.pool.running) == 1:
+                return self._loop_pool.run(arrays, lambda chosen: self._run_step(job, step, arrays, chosen, None, 0))
             return self._run_step(job, step, arrays, self._options, None, 0)
         message = options.message
         if not message.inter_op_thread_pool and self._pool is not None:
@@ -219,6 +223,8 @@ class RunPlan:
         self._pool = self._choose_pool(traits)
         if self._pool:
             self._options = BorrowedBuffer(protos.RunOptions(inter_op_thread_pool=self._pool).SerializeToString())
+        if self._means is Means.FLAG_IN_LOOPS and runtime.loop_pool:
+            self._loop_pool = LoopPoolUser(runtime.loop_pool)
         self._step = Step(*run.elements, run.flag)
         return self._step
 

@@ -4,6 +4,9 @@ The worker saves two thread hand-overs, which is most of a small run. The pool r
 """
 
 import math
+from collections.abc import Sequence
+
+from aiotf._values.dtypes import Array
 
 _TRIAL_RUNS = 12
 _FEWEST_RUNS_BETWEEN_TRIALS, _MOST_RUNS_BETWEEN_TRIALS = 50, 3200
@@ -11,6 +14,11 @@ _FEWEST_RUNS_BETWEEN_TRIALS, _MOST_RUNS_BETWEEN_TRIALS = 50, 3200
 _AGEING = 1.25
 # On a tie the worker wins, since it uses less CPU.
 _POOL_MUST_BEAT = 0.95
+
+
+def size_class(arrays: Sequence[Array]) -> int:
+    """Which of the two is faster depends on the size of the first feed, so a plan has a tuner for each power of 4."""
+    return arrays[0].size.bit_length() >> 1 if arrays else 0
 
 
 class Tuner:

@@ -7,12 +7,15 @@ from aiotf._optimize.passes.fold_constants import fold_constants
 from aiotf._optimize.passes.fold_padding import fold_padding
 from aiotf._optimize.passes.fold_scales import fold_scales
 from aiotf._optimize.passes.grouped_convolutions import groups_as_depthwise, keep_groups_unfused
+from aiotf._optimize.passes.hoist_pools import hoist_pools
 from aiotf._optimize.passes.hoist_strides import hoist_strides
 from aiotf._optimize.passes.inline import inline_calls
 from aiotf._optimize.passes.layer_norms import shorten_layer_norms
+from aiotf._optimize.passes.push_scales import push_scales
 from aiotf._optimize.passes.recurrences import shorten_recurrences
 from aiotf._optimize.passes.simplify import simplify
 from aiotf._optimize.passes.transposed_convolutions import delay_depth_to_space, transposed_as_convolutions
+from aiotf._optimize.passes.widen_constants import widen_constants
 from aiotf._optimize.rules import Pass
 
 # These show which signatures compute the same. The rest run once for all such twins.
@@ -31,6 +34,9 @@ FOLDING: list[Pass] = [
     delay_depth_to_space,
     delay_reshapes,
     fold_scales,
+    hoist_pools,
+    push_scales,
+    widen_constants,
     fold_padding,
     hoist_strides,
     keep_groups_unfused,

@@ -50,6 +50,20 @@ class Network(Builder):
         inner = self.conv(self.activated(inner), 1, x.shape[-1])
         return self.conv(self.Relu(x + self.norm(inner)), 1, strides=self.pick(1, 2))
 
+    def image_grouped(self, x):
+        inputs = self.pick(1, 2)
+        return self.activated(self.Identity(self.conv(self.conv(x, 1), weights=self.w(3, 3, inputs, 8)) * 2.0))
+
+    def image_transposed(self, x):
+        sizes, window = self.Shape(x) * [1, 2, 2, 0] + [0, 0, 0, 4], self.pick(2, 3, 4)
+        weights = self.w(window, window, 4, x.shape[-1])
+        spread = self.Conv2DBackpropInput(sizes, weights, x, strides=[1, 2, 2, 1], padding="SAME")
+        return self.activated(self.EnsureShape(spread, shape=(None, None, None, 4)))
+
+    def image_normalized_first(self, x):
+        channels = x.shape[-1]
+        return self.image_pool(self.conv(self.Relu(x * self.w(channels, low=0.1) + self.w(channels)), 1))
+
     def image_pool(self, x):
         pool = self.pick(self.MaxPool, self.AvgPool)
         return pool(x, ksize=[1, 2, 2, 1], strides=[1, 2, 2, 1], padding=self.pick("SAME", "VALID"))

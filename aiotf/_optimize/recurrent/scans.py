@@ -14,7 +14,7 @@ from aiotf._util.toposort import needs_first
 from aiotf._values.dtypes import DType
 
 # Each row of the result depends on the same row of each operand, and no value can make one of these fail.
-_ROWWISE = ELEMENTWISE | {"Maximum", "Minimum", "Selu", "Softplus", "Softsign"}
+_ROWWISE = ELEMENTWISE | {"Maximum", "Minimum", "Selu", "Softplus", "Softsign", "OnesLike", "ZerosLike"}
 _ALL_ROWS = 1  # the bit of the first axis in a StridedSlice's masks
 
 
@@ -101,7 +101,7 @@ def step_nodes(scan: Scan, wanted: list[Value]) -> list[Node]:
 def _keeps_rows(node: Node, varying: set[Value]) -> bool:
     if node.op == "MatMul":
         return not node.attr("transpose_a") and node.inputs[1] not in varying
-    if node.op in ("Split", "ConcatV2"):
+    if node.op in ("Split", "SplitV", "ConcatV2"):
         return any(_is_integer(node.inputs[0 if node.op == "Split" else -1], axis) for axis in (1, -1))
     if node.op == "StridedSlice":
         strides = node.inputs[3].constant

@@ -26,11 +26,15 @@ _TURN_COST, _LEAST_STEP_COST = 1 << 27, 1 << 16
 # steps saves more than that op does.
 _MOST_INPUT_WEIGHTS = 1 << 18
 
-_SUM = ("AddV2", ("MatMul", "x", "w"), ("MatMul", "h", "u"))
-_GATES = [("BiasAdd", _SUM, "b"), ("AddV2", _SUM, "b"), _SUM]
+# At inference, Keras 2 multiplies by ones in place of a dropout mask.
+_X, _H = ([name, ("Mul", name, ("OnesLike", name))] for name in "xh")
+_INPUT, _RECURRENT = ("MatMul", _X, "w"), ("MatMul", _H, "u")
+_SUM = ("AddV2", [("BiasAdd", _INPUT, "b"), ("AddV2", _INPUT, "b"), _INPUT], _RECURRENT)
+_GATES = [(op, ("AddV2", _INPUT, _RECURRENT), "b") for op in ("BiasAdd", "AddV2")] + [_SUM]
 _NEXT_C = ("AddV2", ("Mul", ("Sigmoid", "forget"), "c"), ("Mul", ("Sigmoid", "input"), ("Tanh", "candidate")))
 _NEXT_H = ("Mul", ("Sigmoid", "output"), ("Tanh", "next c"))
 
+_Named = dict[str, Value]  # by their names in the patterns
 # From a few steps of each sequence and the states before them, to the wanted values and the states after.
 _Advance = Callable[[list[Value], list[Value]], tuple[list[Value], list[Value]]]
 
@@ -62,14 +66,15 @@ def last_step(draft: Draft, steps: Value) -> Value:
 
 def _with_lstm_kernel(draft: Draft, recurrence: Recurrence) -> list[Value]:
     sequences, states, nodes, wanted, _ = recurrence
-    cell = given(_lstm_cell(recurrence), "it is another kind of cell")
+    cell, sums = given(_lstm_cell(recurrence), "it is another kind of cell")
     require(not any(node.attr("transpose_b") for node in nodes), "its weights are transposed")
     require({states[cell["h"]].next, cell["next c"]}.issuperset(wanted), "a gate is among its results")
-    x, w, u = sequences[cell["x"]], cell["w"], cell["u"]
-    inputs, units = w.size(0) or 0, u.size(0) or 0
-    bias = cell.get("b") or draft.constant(np.zeros(4 * units, np.float32))
-    shapes = [(inputs, 4 * units), (units, 4 * units), (4 * units,)]
-    require([w.shape, u.shape, bias.shape] == shapes, "its weights are not proven to have an LSTM's shapes")
+    x, inputs, units = sequences[sums[0]["x"]], sums[0]["w"].size(0) or 0, sums[0]["u"].size(0) or 0
+    width = 4 * units // len(sums)
+    parts = [(part["w"], part["u"], part.get("b") or draft.constant(np.zeros(width, np.float32))) for part in sums]
+    are_proven = all([x.shape for x in part] == [(inputs, width), (units, width), (width,)] for part in parts)
+    require(are_proven, "its weights are not proven to have an LSTM's shapes")
+    w, u, bias = parts[0] if len(parts) == 1 else (draft.add("ConcatV2", *x, -1) for x in zip(*parts, strict=True))
     require(inputs * 4 * units <= _MOST_INPUT_WEIGHTS, "its input is too wide")
     # For an odd width, the kernel logs a warning at every call. An input can be padded, but a state cannot.
     require(units % 2 == 0, "it has an odd number of units")
@@ -90,19 +95,20 @@ def _with_lstm_kernel(draft: Draft, recurrence: Recurrence) -> list[Value]:
     return _in_turns(draft, [x], [states[cell[name]].initial for name in "ch"], recurrence, size, advance)
 
 
-def _lstm_cell(recurrence: Recurrence) -> dict[str, Value] | None:
-    """The values of the cell that Keras makes, by their names in the patterns."""
+def _lstm_cell(recurrence: Recurrence) -> tuple[_Named, list[_Named]] | None:
+    """The values of the cell that Keras makes, and those of its sums: one that is split into the gates, or four."""
     states = recurrence.states
     for h, state in states.items():
         for outer in matches(state.next, _NEXT_H, {"h": h}):
-            for inner in matches(outer["next c"], _NEXT_C, outer):
-                split = inner["input"].producer
-                gates = [inner[name] for name in ("input", "forget", "candidate", "output")]
-                is_carried = inner["c"] in states and states[inner["c"]].next is inner["next c"]
-                if is_carried and split.op == "Split" and split.outputs == gates:
-                    for cell in matches(split.inputs[1], _GATES, inner):
-                        if cell["x"] in recurrence.sequences:
-                            return cell
+            for cell in matches(outer["next c"], _NEXT_C, outer):
+                gates = [cell[name] for name in ("input", "forget", "candidate", "output")]
+                split = gates[0].producer
+                totals = [split.inputs[1]] if split.op == "Split" and split.outputs == gates else gates
+                if cell["c"] in states and states[cell["c"]].next is cell["next c"]:
+                    for x in recurrence.sequences:
+                        sums = [next(matches(total, _GATES, {"x": x, "h": h}), {}) for total in totals]
+                        if all(sums):
+                            return cell, sums
     return None
 
 

@@ -41,3 +41,19 @@ def test_shapes_that_do_not_fit_are_left_for_the_run_to_report():
         draft.replace(shape, draft.constant([2, 3]))
 
     assert_declines([make_constant, fold_constants], build, ROW, reason="do not fit", runs=False)
+
+
+def test_weights_are_cut_and_joined():
+    def build(g, x):
+        left, right = g.Split(1, g.w(6, 8), num_split=2)
+        backwards = g.StridedSlice(left, [5, -1], [2, 0], [1, -2], begin_mask=1, end_mask=1)
+        return g.MatMul(x, g.ConcatV2([right, backwards], -1))
+
+    assert_rewrites(fold_constants, build, (None, 6), gone="Split StridedSlice ConcatV2")
+
+
+def test_a_slice_that_drops_an_axis_is_left_alone():
+    def build(g, x):
+        return x + g.Sum(g.StridedSlice(g.w(2, 6), [1], [2], [1], shrink_axis_mask=1), 0)
+
+    assert_declines(fold_constants, build, (None, 6), reason="it moves axes")

@@ -3,9 +3,13 @@
 import numpy as np
 import pytest
 
+import aiotf
 from aiotf._optimize.passes.recurrences import shorten_recurrences
 from aiotf._optimize.recurrent import stepping
-from tests.support.passes import SEQUENCE, assert_declines, assert_rewrites
+from tests.stopping.test_models import cancel_in_tensorflow, failed_a_check
+from tests.stopping.test_models import outcomes as outcomes
+from tests.support.optimizing import ops_run_by
+from tests.support.passes import SEQUENCE, Builder, assert_declines, assert_rewrites
 
 UNITS = 4
 
@@ -19,6 +23,14 @@ def lstm(g, x, h, c, order=(0, 1, 2, 3), bias=True, squash="Tanh", transposed=Fa
     gates = g.Split(1, total, num_split=4)
     i, f, candidate, o = (gates[place] for place in order)
     c = g.Sigmoid(f) * c + g.Sigmoid(i) * getattr(g, squash)(candidate)
+    return [g.Sigmoid(o) * g.Tanh(c), c]
+
+
+def lstm_by_gates(g, x, h, c):
+    """As Keras 2 spells one that has recurrent dropout."""
+    kept = h * g.OnesLike(h)
+    i, f, candidate, o = (g.BiasAdd(g.dense(x, UNITS), g.w(UNITS)) + g.dense(kept, UNITS) for _ in range(4))
+    c = g.Sigmoid(f) * c + g.Sigmoid(i) * g.Tanh(candidate)
     return [g.Sigmoid(o) * g.Tanh(c), c]
 
 
@@ -107,6 +119,7 @@ KERNEL, UNROLLED = "BlockLSTMV2", "Unpack"
 LAYERS = {
     "an LSTM": (Layer(lstm, 2), KERNEL),
     "with no bias": (Layer(with_options(lstm, bias=None), 2), KERNEL),
+    "with a sum for each gate": (Layer(lstm_by_gates, 2), KERNEL),
     "masked to zeros": (Layer(lstm, 2, masked=True), KERNEL),
     "masked to the last output": (Layer(lstm, 2, masked=True, output=carried), KERNEL),
     "masked, and only the last": (Layer(lstm, 2, masked=True, output=carried, only_last=True), KERNEL),
@@ -183,6 +196,18 @@ def test_what_the_lists_refuse_is_still_refused(layer):
     inputs = sequences((3, 2), (3, 1), (1, 2), (2, 2), (5, 2))
     outcome = assert_rewrites(shorten_recurrences, layer, SEQUENCE, inputs=inputs)
     assert any(outcome.fell_back) and not outcome.fell_back[0]
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("layer", [Layer(lstm, 2, only_last=True), Layer(gru, only_last=True)])
+async def test_a_long_sequence_stops(layer, outcomes):
+    g = Builder()
+    x = g.graph.placeholder("float32", (None, None, 1))
+    ends = {"inputs": {"x": x}, "outputs": {"y": layer(g, x)[0]}}
+    async with await aiotf.Model.from_graph(g.graph, **ends, optimize=True) as model:
+        assert "TensorListPushBack" in ops_run_by(model)
+        await cancel_in_tensorflow(model.predict, np.zeros((2_000_000, 1, 1), np.float32))
+    assert failed_a_check(outcomes[-1])
 
 
 def changed_by(change):

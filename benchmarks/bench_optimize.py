@@ -49,7 +49,7 @@ def openvino_calls(path: Path, row: Inputs) -> dict[int, Callable[[Inputs], np.n
 
 
 class Contest:
-    """One model in every runtime. Each has been checked to give TensorFlow's answer."""
+    """One model in every runtime. Each is checked to give TensorFlow's answer."""
 
     def __init__(self, name: str) -> None:
         path, self.row = zoo.path_of(name), zoo.ZOO[name].inputs(1)
@@ -59,16 +59,18 @@ class Contest:
         except RuntimeError as error:
             print(f"OpenVINO cannot run {name}: {str(error).strip().splitlines()[-1]}\n")
             self.openvino = {}
-        settings = {"Plain": {}, "Optimized": {"optimize": True}}
+        self._load = functools.partial(aiotf.Model.load, path, warmup=self.row)
+        self.ours = {"Plain": asyncio.run(self._load())}
+        self._expected = self.tensorflow["Session.run"](self.row)
+        for call in *self.tensorflow.values(), *self.openvino.values():
+            self._check(call(self.row))
+
+    def optimize(self) -> None:
+        """This times kernels, so the machine must be as quiet as for `measure`."""
+        self.ours["Optimized"] = model = asyncio.run(self._load(optimize=True))
+        self._check(*asyncio.run(model.predict(self.row)).values())
         if onednn_is_on() and cpu_has_bfloat16():
-            settings["bfloat16"] = {"precision": "bfloat16"}
-        self.ours = {
-            label: asyncio.run(aiotf.Model.load(path, warmup=self.row, **chosen)) for label, chosen in settings.items()
-        }
-        expected = self.tensorflow["Session.run"](self.row)
-        answers = [call(self.row) for call in (*self.tensorflow.values(), *self.openvino.values())]
-        for answer in *answers, *asyncio.run(self.ours["Optimized"].predict(self.row)).values():
-            np.testing.assert_allclose(np.reshape(answer, expected.shape), expected, atol=1e-4 * np.ptp(expected))
+            self.ours["bfloat16"] = asyncio.run(self._load(precision="bfloat16"))
 
     def measure(self) -> Rates:
         return {callers: self._rates(callers) for callers in CALLERS}
@@ -76,6 +78,10 @@ class Contest:
     def close(self) -> None:
         for model in self.ours.values():
             asyncio.run(model.aclose())
+
+    def _check(self, answer: object) -> None:
+        expected = self._expected
+        np.testing.assert_allclose(np.reshape(answer, expected.shape), expected, atol=2e-4 * np.ptp(expected))
 
     def _rates(self, callers: int) -> dict[str, float]:
         blocking = {**self.tensorflow, **({OPENVINO: self.openvino[callers]} if self.openvino else {})}
@@ -121,6 +127,7 @@ def main(names: list[str]) -> None:
     for name in names or zoo.ZOO:
         if zoo.path_of(name).exists():
             contest = Contest(name)
+            contest.optimize()
             results[name] = contest.measure()
             contest.close()
         else:

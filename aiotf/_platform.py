@@ -70,6 +70,14 @@ def onednn_is_enabled(library: ctypes.CDLL) -> bool:
     return False
 
 
+def global_pool_switch(library: ctypes.CDLL) -> ctypes.c_bool | None:
+    """While this C++ variable is false, a new session gets its own pool for ops. Windows does not export it."""
+    try:
+        return ctypes.c_bool.in_dll(library, "_ZN10tensorflow11LocalDevice22use_global_threadpool_E")
+    except ValueError:
+        return None
+
+
 @functools.cache
 def cpu_has(feature: str) -> bool:
     """By NumPy's name for a feature, such as "AVX2" or "AVX512BF16"."""

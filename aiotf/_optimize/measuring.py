@@ -87,6 +87,13 @@ def measure(job: Job, budget: Budget, plain: RunPlan, other: RunPlan, feeds: Seq
         return Gains(alone, gain(_turn_together, 0) if has_time else None)
 
 
+def is_no_slower(job: Job, plan: RunPlan, other: RunPlan, feeds: Sequence[Array]) -> bool:
+    """Whether `other` is as fast as `plan` for a lone caller. Both have run before, and a run takes milliseconds."""
+    turns = [[_turn_alone(job, each, feeds, 1) for each in (plan, other)] for _ in range(2 * _FEWEST_ROUNDS)]
+    usual, others = zip(*turns, strict=True)
+    return bool(min(usual) / min(others) >= LEAST_GAIN)
+
+
 def _turn_alone(job: Job, plan: RunPlan, feeds: Sequence[Array], runs: int) -> float:
     start = perf_counter()
     for _ in range(runs):

@@ -10,7 +10,7 @@ from aiotf._core.job import Job
 from aiotf._optimize.answers import TOLERANCES, difference
 from aiotf._optimize.draft import Draft
 from aiotf._optimize.installing import Installed, read_variables, read_with_shapes
-from aiotf._optimize.measuring import Budget, measure
+from aiotf._optimize.measuring import Budget, is_no_slower, measure
 from aiotf._optimize.onednn import KERNELS, cpu_has_bfloat16, onednn_is_on, onednn_kernels_pay
 from aiotf._optimize.passes.bfloat16 import use_bfloat16
 from aiotf._optimize.passes.check_magnitudes import check_magnitudes
@@ -21,7 +21,8 @@ from aiotf._optimize.pipeline import BEFORE_FREEZING, FLATTENING, FOLDING
 from aiotf._optimize.plan import OptimizedPlan
 from aiotf._optimize.reading import read_draft
 from aiotf._optimize.rules import PassFailed, run_passes
-from aiotf._optimize.trials import Offer, faster_offers
+from aiotf._optimize.threads import ThreadChooser, has_small_layers, may_copy
+from aiotf._optimize.trials import Offer, faster_offers, offers_for_one_thread, trials_for
 from aiotf._optimize.twins import fingerprint
 from aiotf._program.kinds import VARIABLES, is_random
 from aiotf._program.writes import storage_of, written_variables
@@ -141,11 +142,15 @@ class Optimizer:
         # The twins also share the plain plan to fall back on. It is the one that the examples have made warm.
         first = next((twin for twin in twins if twin.has_samples), twins[0])
         plain, examples = first.endpoint.plan, self._examples(first, twins)
-        kernels = self._name_kernels(draft, examples[0][0])
+        is_copyable = may_copy(runtime, draft)
+        kernels, tries_one_thread = self._name_kernels(draft, examples[0][0], is_copyable)
         installed = Installed(job, runtime, draft, self._stored)
-        plan = OptimizedPlan(plain, installed.plan)
+        threads = ThreadChooser(installed.plan)
+        plan = OptimizedPlan(plain, installed.plan, threads if is_copyable else None)
         try:
             worst, sample = self._compare(installed.plan, examples, first)
+            if tries_one_thread and self._prefers_one_thread(threads, examples, first, sample):
+                kernels += ", with each op on one thread"
             gains = measure(job, self._budget, plain, plan, sample)
             if gains.is_slower:
                 self._faultless.add(cause := f"it was no faster when optimized {kernels}: {gains}")
@@ -164,14 +169,34 @@ class Optimizer:
             f"{shared}, outputs moved by {worst:.1g} of their range, and {gains}."
         )
 
-    def _name_kernels(self, draft: Draft, sample: list[Array]) -> str:
-        """Run the passes that follow the folding. Returns what they chose, for the log."""
+    def _prefers_one_thread(
+        self, threads: ThreadChooser, examples: list[Example], subject: Subject, sample: list[Array]
+    ) -> bool:
+        with self._budget.spending():
+            threads.make_copy(self._job, sample)
+            if threads.copy is None or not is_no_slower(self._job, threads.plan, threads.copy, sample):
+                return False
+        self._compare(threads.copy, examples, subject)
+        threads.most_elements = sum(array.size for array in sample)
+        return True
+
+    def _name_kernels(self, draft: Draft, sample: list[Array], is_copyable: bool) -> tuple[str, bool]:
+        """Run the passes that follow the folding. Returns what they chose, and whether that was for one thread."""
         chosen, is_narrow = f"in {self._precision} without oneDNN", self._precision == "bfloat16"
-        budget = self._budget
+        for_one_thread = False
 
         def choose(offers: list[Offer]) -> list[Offer]:
-            nonlocal chosen
-            taken = offers if is_narrow else faster_offers(self._job, self._runtime, budget, draft, sample, offers)
+            nonlocal chosen, for_one_thread
+            trials = trials_for(draft, sample, offers)
+            for_one_thread = (
+                is_copyable and self._budget.left() > 0 and has_small_layers([trial.work for trial in trials])
+            )
+            if is_narrow:
+                taken = offers
+            elif for_one_thread:
+                taken = offers_for_one_thread(trials)
+            else:
+                taken = faster_offers(self._job, self._runtime, self._budget, trials)
             chosen = f"in {self._precision} with oneDNN for {len(taken)} of {len(offers)} layers"
             return taken
 
@@ -180,7 +205,7 @@ class Optimizer:
 
         passes = [choose_kernels] * self._onednn + [check_magnitudes] + [use_bfloat16] * is_narrow + [check_sizes]
         run_passes(draft, passes)
-        return chosen
+        return chosen, for_one_thread
 
     def _examples(self, first: Subject, twins: list[Subject]) -> list[Example]:
         try:

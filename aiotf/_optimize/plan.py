@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from aiotf._core.job import Job
+from aiotf._optimize.threads import ThreadChooser
 from aiotf._session.plan import RunPlan
 from aiotf._values.dtypes import Array, Shape
 from aiotf.errors import DeadlineExceededError, Error
@@ -19,9 +20,9 @@ class OptimizedPlan(RunPlan):
     `plain` runs, and its answer or its error is the caller's. That is safe, since neither writes state.
     """
 
-    def __init__(self, plain: RunPlan, fast: RunPlan) -> None:
+    def __init__(self, plain: RunPlan, fast: RunPlan, threads: ThreadChooser | None = None) -> None:
         super().__init__(plain.runtime, *plain.elements())
-        self.plain, self.fast = plain, fast
+        self.plain, self.fast, self.threads = plain, fast, threads
         self._traits = plain.traits()
         self._declared = [feed.shape for feed in plain.elements().feeds]
         self._last_fitting: list[Any] | None = None
@@ -35,7 +36,9 @@ class OptimizedPlan(RunPlan):
         if shapes == self._last_fitting or all(map(_fits, shapes, self._declared)):
             self._last_fitting = shapes
             try:
-                return self.fast.run(job, arrays, *more, **named)
+                if self.threads is None or more or named:
+                    return self.fast.run(job, arrays, *more, **named)
+                return self.threads.run(job, arrays)
             except Error as error:
                 if job.stopped or isinstance(error, DeadlineExceededError):
                     raise

@@ -36,6 +36,8 @@ _MARGIN = 1.05
 _LEAST_WORK = 30_000
 # A layer that there is no time to try gets oneDNN's kernel from this many on.
 _LEAST_WORK_UNTRIED = 1_000_000
+# On one thread, it wins from this many on.
+_LEAST_WORK_ON_ONE_THREAD = 100_000
 # To plan the trials, by a slow core of today: preparing a pair of kernels, storing a weight, and one multiplication.
 _SECONDS_TO_PREPARE, _SECONDS_A_WEIGHT, _SECONDS_A_PRODUCT = 0.006, 2e-8, 5e-11
 
@@ -52,16 +54,24 @@ class Offer(NamedTuple):
         return self.product.inputs[0]
 
 
-def faster_offers(
-    job: Job, runtime: NativeSession, budget: Budget, draft: Draft, feeds: Sequence[Array], offers: Sequence[Offer]
-) -> list[Offer]:
-    """The offers whose other value is the faster one, at the sizes that `feeds` lead to."""
+def trials_for(draft: Draft, feeds: Sequence[Array], offers: Sequence[Offer]) -> list["Trial"]:
+    """At the sizes that `feeds` lead to."""
+    sizes = Shapes()
+    for feed, array in zip(draft.feeds, feeds, strict=True):
+        sizes.declare(feed, array.shape)
+    trials = [Trial.of(offer, sizes, max((len(x) for x in feeds if x.ndim), default=1)) for offer in offers]
+    sizes.clear()
+    return trials
+
+
+def offers_for_one_thread(trials: Sequence["Trial"]) -> list[Offer]:
+    """On one thread, oneDNN's kernel wins for all but the tiniest layers, so none is timed."""
+    return [trial.offer for trial in trials if trial.work >= min(_LEAST_WORK_ON_ONE_THREAD, _LEAST_WORK_UNTRIED)]
+
+
+def faster_offers(job: Job, runtime: NativeSession, budget: Budget, trials: Sequence["Trial"]) -> list[Offer]:
+    """The offers whose other value is the faster one."""
     with budget.spending():
-        sizes = Shapes()
-        for feed, array in zip(draft.feeds, feeds, strict=True):
-            sizes.declare(feed, array.shape)
-        trials = [_Trial.of(offer, sizes, max((len(x) for x in feeds if x.ndim), default=1)) for offer in offers]
-        sizes.clear()
         kinds = {trial.kind: trial for trial in sorted(trials, key=lambda trial: trial.work)}
         wins = {kind: trial.work >= _LEAST_WORK_UNTRIED for kind, trial in kinds.items()}
         tried, seconds = [], budget.left()
@@ -74,7 +84,7 @@ def faster_offers(
     return [trial.offer for trial in trials if wins[trial.kind]]
 
 
-class _Trial(NamedTuple):
+class Trial(NamedTuple):
     offer: Offer
     shape: tuple[int, ...]  # of its input
     kind: str
@@ -82,19 +92,21 @@ class _Trial(NamedTuple):
     cost: float  # the seconds that timing it will take, roughly
 
     @classmethod
-    def of(cls, offer: Offer, sizes: Shapes, rows: int) -> "_Trial":
+    def of(cls, offer: Offer, sizes: Shapes, rows: int) -> "Trial":
         """A size that depends on values is taken to be the sample's rows on the first axis, and 32 on any other."""
         product, weights = offer.product, np.asarray(offer.product.inputs[1].constant)
         channels = offer.x.size(-1) or weights.shape[-1 if product.attr("transpose_b") else -2]
         found = sizes.prove(offer.x) or (None,) * weights.ndim
         shape = (found[0] or max(rows, 1), *(size or 32 for size in found[1:-1]), channels)
         work = math.prod(shape[:-1]) * weights.size // math.prod(product.attr("strides", ()))
-        attrs = [(key, offer.other.producer.attr(key)) for key in sorted(offer.other.producer.attrs)]
+        end = offer.other.producer
+        kernel = end.inputs[0].producer if end.op == "Reshape" else end
+        attrs = [(key, kernel.attr(key)) for key in sorted(kernel.attrs)]
         cost = _SECONDS_TO_PREPARE + weights.size * _SECONDS_A_WEIGHT + 2 * (_ROUNDS + 1) * work * _SECONDS_A_PRODUCT
         return cls(offer, shape, repr((product.op, shape, weights.shape, attrs)), work, cost)
 
 
-def _time(job: Job, runtime: NativeSession, trials: Sequence[_Trial]) -> list[tuple[float, float]]:
+def _time(job: Job, runtime: NativeSession, trials: Sequence[Trial]) -> list[tuple[float, float]]:
     """For each trial, the least nanoseconds that its usual value took, and that its other one did."""
     graph, bench, results = Graph(), Draft({}), list[Value]()
     for number, trial in enumerate(trials):

@@ -51,6 +51,14 @@ build/minilm:
 	$(EXPORT_VENV)/bin/python examples/export_minilm.py $@.partial
 	mv $@.partial $@
 
+# Hugging Face's own TensorFlow classes need Keras 2, and later releases of transformers cannot read these weights.
+# tf-keras would bring a second TensorFlow.
+build/distilbert:
+	$(PYTHON) -m venv $@-venv
+	$@-venv/bin/python -m pip install --quiet "tensorflow-cpu==2.19.*" "transformers==4.49.*" safetensors==0.5.3
+	$@-venv/bin/python -m pip install --quiet --no-deps "tf-keras==2.19.*"
+	$@-venv/bin/python benchmarks/export_distilbert.py $@
+
 lint: $(VENV)/.extra-test $(VENV)/.extra-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .

@@ -46,7 +46,7 @@ def _edited(
     nodes: Mapping[str, Any], sums: set[tuple[str, int]], renamed: Mapping[str, str], output: str
 ) -> dict[str, Any]:
     """The guards for `sums`, and new versions of the nodes that take a guard or call a renamed function."""
-    edited = {}
+    edited: dict[str, Any] = {}
     for name, node in nodes.items():
         if not renamed.keys().isdisjoint(names_called(node)):
             redirect(edited.setdefault(name, copy_of(node)), renamed)

@@ -85,6 +85,8 @@ SOUND = [
     lambda x: x + op("Sum", op("OneHot", op("ArgMin", x, 1), 4, 1.0, 0.0), 1, keep_dims=True),
     lambda x: x + op("ZerosLike", op("Max", x, 0)),
     lambda x: x.graph.cond(count_of(x) > 0, lambda: x, lambda: -x),
+    lambda x: x + op("ExpandDims", op("MatrixDiagPart", op("MatMul", x, op("Tanh", x), transpose_b=True)), 1),
+    lambda x: op("Slice", x, [0, 0], shape_of(x, count_of(x), 4)),
     row_by_row,
     checked,
     doubled_where_positive,
@@ -125,6 +127,8 @@ MIXING = [
     lambda x: x + op("Sum", spikes(x), 0) * op("Sum", op("OnesLike", x), 0),
     lambda x: x.graph.cond(op("Any", x > RARE / 2, [0, 1]), lambda: x / 255.0, lambda: x),
     lambda x: row_by_row(spikes(x), lambda row, total: total) + x,
+    lambda x: x + op("GatherV2", spikes(x), count_of(x) // 2, 0),
+    lambda x: x + op("GatherV2", spikes(x), (op("Range", 0, count_of(x), 1) + 1) % count_of(x), 0),
     halved_until_small,
     mean_in_place_of_spikes,
 ]

@@ -30,6 +30,10 @@ class Padded:
 
     culprit: str
 
+    def as_taints(self) -> "Taints":
+        """For a value that the padding counts in."""
+        return Taints(mixed=f"{self.culprit} gives a width that depends on the other rows")
+
 
 class Cursor(enum.Enum):
     """The values that steer a loop which takes one row at a time, as `map_fn` does."""
@@ -124,14 +128,12 @@ class Fact:
             taints |= Taints(placed=self.positions.origin)
         for element in self.value or ():
             if isinstance(element, Padded):
-                taints |= padding_counts(element)
-            elif isinstance(element, Rows | Cursor):
-                taints |= Taints(placed=user, uneven=element.origin if isinstance(element, Rows) else "")
+                taints |= element.as_taints()
+            elif isinstance(element, Cursor):
+                taints |= Taints(placed=user, doubt=user)
+            elif isinstance(element, Rows):
+                taints |= Taints(placed=user, uneven=element.origin)
         return taints
-
-
-def padding_counts(size: Padded) -> Taints:
-    return Taints(mixed=f"{size.culprit} gives a width that depends on the other rows")
 
 
 def either(first: Fact, second: Fact, label: str) -> Fact:

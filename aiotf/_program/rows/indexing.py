@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from aiotf._program.kinds import is_set
-from aiotf._program.rows.arithmetic import broadcast
+from aiotf._program.rows.element_wise import broadcast
 from aiotf._program.rows.facts import CLEAN, ROWS, Cursor, Fact, Note, Padded, Positions, Rows, Size, Taints, either
 from aiotf._program.rows.op import Op, Unclear, rule
 from aiotf._program.rows.sizes import shape_taints
@@ -22,7 +22,7 @@ def _pick(op: Op, size: Size, index: int, column: int | None = None) -> None:
         op.mix()
     elif indices.value == (Cursor.THIS_ROW,) and size == ROWS:
         op.take(index, indices.taints | Taints(is_one_row=True))
-    elif (taints := indices.taints_as_data(op.label)).placed or taints.doubt:
+    elif (taints := indices.taints_as_data(op.label)).doubt or (taints.placed and indices.shape != ()):
         if size.ragged:
             raise Unclear
         op.take(index, taints._replace(placed="") | Taints(doubt=op.label, is_one_row=indices.row_axis is None))

@@ -6,19 +6,7 @@ from dataclasses import replace
 from typing import Any, TypeAlias
 
 from aiotf._program.program import describe
-from aiotf._program.rows.facts import (
-    CLEAN,
-    ROWS,
-    Fact,
-    Note,
-    Padded,
-    Positions,
-    Rows,
-    Size,
-    Sizes,
-    Taints,
-    padding_counts,
-)
+from aiotf._program.rows.facts import CLEAN, ROWS, Fact, Note, Padded, Positions, Rows, Size, Sizes, Taints
 
 # The values of these ops' inputs decide the shapes of their outputs.
 _UNEVEN = re.compile(
@@ -52,6 +40,11 @@ class Op:
 
     def attr(self, name: str, field: str, default: Any = 0) -> Any:
         return getattr(self.node.attr[name], field) if name in self.node.attr else default
+
+    def static_shapes(self) -> list[Sizes | None]:
+        """Those that TensorFlow inferred for the outputs. It is empty if the graph does not record them."""
+        has_them = "_output_shapes" in self.node.attr
+        return list(map(sizes_of, self.node.attr["_output_shapes"].list.shape)) if has_them else []
 
     def shape(self, index: int) -> Sizes:
         shape = self.inputs[index].shape
@@ -124,7 +117,7 @@ class Op:
             if isinstance(size, Rows):
                 self.mix()
             elif isinstance(size, Padded):
-                self.added |= padding_counts(size)
+                self.added |= size.as_taints()
 
     def mix(self) -> None:
         self.added |= Taints(mixed=f"{self.label} joins different rows")
@@ -140,12 +133,8 @@ class Op:
     def finish(self, outputs: Sequence[Fact]) -> list[Fact]:
         """The outputs that a rule has returned, with their taints."""
         with_rows = [fact for fact in self.inputs if fact.row_axis is not None]
-        if (
-            self.added.mixed
-            and with_rows
-            and all(fact.note is Note.UNIFORM for fact in with_rows)
-            and self.type not in ("Sum", "Cumsum", "MatMul")
-        ):
+        are_equal = with_rows and all(fact.note is Note.UNIFORM for fact in with_rows)
+        if self.added.mixed and are_equal and self.type not in ("Sum", "Cumsum", "MatMul"):
             raise Unclear  # Equal rows may be moved or picked at will. Only a sum counts them.
         taints = self._input_taints() | self.added
         if self._combines and taints.is_gated:
@@ -161,29 +150,26 @@ class Op:
         """The outputs of an op that no rule can follow."""
         self._taken.clear()
         taints, statics = self._input_taints(), self._with_static_shapes([Fact()])
-        if not (taints.mixed or taints.uneven or taints.placed or taints.doubt) and not any(
-            fact.follows_the_batch for fact in self.inputs
-        ):
-            return [Fact(static, taints=taints) for _, static in statics]
         sizes = [size for fact in self.inputs for size in fact.shape or ()]
+        rows = [size for size in sizes if isinstance(size, Rows)]
         for size in sizes:
             if isinstance(size, Padded):
-                taints |= padding_counts(size)
-        depends_on_rows = taints.doubt or any(isinstance(size, Rows) for size in sizes)
-        is_uneven = any(isinstance(size, Rows) and size.ragged for size in sizes) or _UNEVEN.fullmatch(self.type)
-        taints = taints._replace(placed="") | Taints(
-            uneven=self.label if is_uneven and depends_on_rows and not taints.is_one_row else "", doubt=self.label
-        )
-        has_rows = any(isinstance(size, Rows) for size in sizes)
+                taints |= size.as_taints()
+        if not (rows or taints.mixed or taints.uneven or taints.placed or taints.doubt):
+            return [Fact(static, taints=taints) for _, static in statics]
+        is_uneven = any(size.ragged for size in rows) or _UNEVEN.fullmatch(self.type)
+        if is_uneven and (rows or taints.doubt) and not taints.is_one_row:
+            taints |= Taints(uneven=self.label)
+        # Nearly every op keeps the rows first. To assume so lets a later op that joins them still be found.
+        are_first = rows and all(fact.row_axis in (0, None) for fact in self.inputs)
+        keeps_rows = are_first and not (lost or taints.mixed or taints.uneven or taints.placed)
+        taints = taints._replace(placed="") | Taints(doubt=self.label)
         leaves_no_axis = all(static is not None and None not in static for _, static in statics)
-        if has_rows and leaves_no_axis and self.type not in RULES and not _HOLDS_TENSORS.search(self.type):
+        if rows and leaves_no_axis and self.type not in RULES and not _HOLDS_TENSORS.search(self.type):
             self.mix()
             return [Fact(static, taints=taints | self.added) for _, static in statics]
-        # Nearly every op keeps the rows first. To assume so lets a later op that joins them still be found.
-        first = next((fact.shape[0] for fact in self.inputs if fact.shape and fact.row_axis == 0), None)
-        keeps_rows = first is not None and not (lost or taints.mixed or taints.uneven or self._input_taints().placed)
         return [
-            Fact((first, *static[1:]) if keeps_rows and static and static[0] is None else None, taints=taints)
+            Fact((rows[0], *static[1:]) if keeps_rows and static and static[0] is None else None, taints=taints)
             for _, static in statics
         ]
 
@@ -195,10 +181,10 @@ class Op:
 
     def _with_static_shapes(self, outputs: Sequence[Fact]) -> list[tuple[Fact, Sizes | None]]:
         """Each output with the shape that TensorFlow inferred. The last fact given stands for the rest."""
-        shapes = self.node.attr["_output_shapes"].list.shape if "_output_shapes" in self.node.attr else ()
+        shapes = self.static_shapes()
         if len(shapes) < len(outputs) or re.match("TensorList|TensorArray|VarHandleOp", self.type):
             return [(fact, None) for fact in outputs]
-        return [(outputs[min(index, len(outputs) - 1)], sizes_of(shape)) for index, shape in enumerate(shapes)]
+        return [(outputs[min(index, len(outputs) - 1)], shape) for index, shape in enumerate(shapes)]
 
 
 Rule: TypeAlias = Callable[[Op], Fact | Sequence[Fact]]

@@ -9,8 +9,8 @@ from aiotf._program.calls import function_attrs
 from aiotf._program.flow import Flow
 from aiotf._program.program import Program
 from aiotf._program.references import Reference
-from aiotf._program.rows import arithmetic, indexing, layout, ragged  # noqa: F401  # they register their rules
-from aiotf._program.rows.facts import ROWS, Cursor, Fact, Note, Padded, Rows, Taints, either, padding_counts
+from aiotf._program.rows import arithmetic, indexing, layout, ragged, slicing  # noqa: F401  # they register rules
+from aiotf._program.rows.facts import ROWS, Cursor, Fact, Note, Padded, Rows, Taints, either
 from aiotf._program.rows.op import RULES, Op, Unclear
 from aiotf._program.rows.sizes import evaluate
 from aiotf._values.dtypes import DType, Shape
@@ -43,7 +43,7 @@ def _judge(fact: Fact, output: str) -> Verdict:
     taints, shape = fact.taints_as_data("op that reads the batch's shape"), fact.shape or ()
     for size in shape:
         if isinstance(size, Padded):
-            taints |= padding_counts(size)
+            taints |= size.as_taints()
     if taints.mixed:
         return Verdict(f"The {taints.mixed}, and that reaches {output}.")
     if taints.placed:
@@ -181,7 +181,11 @@ def _entering(fact: Fact, label: str) -> Fact:
 
 def _in_loop(fact: Fact, condition: Taints) -> Fact:
     """The counters of a loop that goes by the batch's size, such as in chunks, may be positions in the batch."""
-    return fact.tainted(Taints(placed=condition.placed)) if condition.placed and fact.shape == () else fact
+    return (
+        fact.tainted(Taints(placed=condition.placed, doubt=condition.placed))
+        if condition.placed and fact.shape == ()
+        else fact
+    )
 
 
 def _leaving(fact: Fact, condition: Taints, label: str) -> Fact:

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from aiotf._program.rows.arithmetic import broadcast
+from aiotf._program.rows.element_wise import broadcast
 from aiotf._program.rows.facts import Fact, Note, Padded, Positions, Rows, Size, Sizes, Taints
 from aiotf._program.rows.layout import reshaped
 from aiotf._program.rows.op import Op, Unclear, product, rule, sizes_of

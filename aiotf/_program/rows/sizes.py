@@ -197,7 +197,7 @@ _ON_ARRAYS: dict[str, Any] = {
 @rule("Const")
 def _constant(op: Op) -> Fact:
     if "value" not in op.node.attr:  # weights, which were not read
-        return Fact(sizes_of(op.node.attr["_output_shapes"].list.shape[0]))
+        return Fact(op.static_shapes()[0])
     tensor = op.node.attr["value"].tensor
     fact = Fact(sizes_of(tensor.tensor_shape))
     is_followed = tensor.dtype in (*INTEGERS, DType.bool) or (tensor.dtype == DType.float32 and fact.shape == ())

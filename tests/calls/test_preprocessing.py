@@ -42,6 +42,11 @@ async def test_values_that_end_in_a_fixed_width_are_proven(models, one_worker, t
     assert "batched" not in caplog.text
 
 
+async def test_a_fixed_width_after_ragged_ops_that_cannot_be_followed_is_left_to_a_sample(models):
+    async with await aiotf.Model.load(models / "letter_pairs") as model:
+        assert await model.can_batch(["the cat", "", "on"])
+
+
 @pytest.mark.parametrize("name", ["spectrogram", "tf1_scaling"])
 async def test_a_maximum_over_the_batch_is_refused_though_usual_rows_hide_it(models, caplog, name):
     async with await aiotf.Model.load(models / name) as model:

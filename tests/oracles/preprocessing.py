@@ -25,6 +25,7 @@ def write_keras_models():
         "no_oov": ((2,), "string", [layers.StringLookup(vocabulary=WORDS, num_oov_indices=0)]),
         "fixed_length": ((), "string", [vectorizer(output_sequence_length=4, ngrams=2), layers.Embedding(9, 2)]),
         "word_counts": ((), "string", [vectorizer(output_mode="count")]),
+        "letter_pairs": ((), "string", [vectorizer(output_mode="count", split="character", ngrams=2)]),
         "spectrogram": ((256,), "float32", [layers.MelSpectrogram(64, 32, num_mel_bins=8)]),
         "flip": ((4, 4, 3), "float32", [layers.RandomFlip(), layers.Conv2D(2, 3), layers.BatchNormalization()]),
         "lstm": ((5, 3), "float32", [layers.LSTM(4, dropout=0.2), layers.Dense(2)]),

@@ -165,9 +165,11 @@ class Op:
         keeps_rows = are_first and not (lost or taints.mixed or taints.uneven or taints.placed)
         taints = taints._replace(placed="") | Taints(doubt=self.label)
         leaves_no_axis = all(static is not None and None not in static for _, static in statics)
-        if rows and leaves_no_axis and self.type not in RULES and not _HOLDS_TENSORS.search(self.type):
-            self.mix()
-            return [Fact(static, taints=taints | self.added) for _, static in statics]
+        if leaves_no_axis:
+            if rows and self.type not in RULES and not _HOLDS_TENSORS.search(self.type):
+                self.mix()
+                taints |= self.added
+            return [Fact(static, taints=taints) for _, static in statics]
         return [
             Fact((rows[0], *static[1:]) if keeps_rows and static and static[0] is None else None, taints=taints)
             for _, static in statics

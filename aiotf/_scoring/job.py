@@ -5,6 +5,7 @@ import asyncio
 import contextlib
 import logging
 import os
+import sys
 from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -94,6 +95,11 @@ class ScoringJob(contextlib.ExitStack):
             inputs = *(part.status for part in self._data.parts), *map(os.stat, named)
             if any(os.path.samestat(status, other) for other in inputs):
                 raise InvalidArgumentError(f"The output {output} would replace the input. Give it another name.")
+        if output == "-":
+            with contextlib.suppress(AttributeError, OSError):  # Standard output may be closed.
+                status = os.fstat(sys.stdout.fileno())
+                if any(not part.is_pipe and os.path.samestat(status, part.status) for part in self._data.parts):
+                    raise InvalidArgumentError("Standard output goes to a file of the input. Name the output with -o.")
         if self._flags.resume and not self._is_resumable:
             raise InvalidArgumentError("--resume needs files or folders as the input, and a file after -o.")
 

@@ -17,7 +17,8 @@ class Notices:
         self.correction: str | None = None
         self._is_silent = is_silent
         self._said: set[object] = set()
-        self._skipped, self._first_skipped = 0, ""
+        self._empty_rows = self._skipped = 0  # All so far, and those of them that a record has followed.
+        self._first_empty = ""
 
     def say(self, topic: object, message: str) -> None:
         """Only the first message on a topic is logged, since a data set may have thousands of files."""
@@ -31,10 +32,14 @@ class Notices:
             self.say(("absent", new[0]), f"{label} has no column for the optional {listing(new)}, so defaults apply.")
             self._said.update(("absent", name) for name in new)
 
-    def skipped(self, count: int, place: str) -> None:
-        """So many empty rows lay before a record, the first of them at `place`."""
-        self._skipped += count
-        self._first_skipped = self._first_skipped or place
+    def empty_rows(self, count: int, place: str) -> None:
+        """So many were skipped, the first of them at `place`. They shift no result unless a record follows."""
+        self._empty_rows += count
+        self._first_empty = self._first_empty or place
+
+    def record_follows(self) -> None:
+        """A record comes after the empty rows so far, in their file or in a later one."""
+        self._skipped = self._empty_rows
 
     def finish(self) -> None:
         if self._skipped:
@@ -42,5 +47,5 @@ class Notices:
             self.say(
                 "skipped",
                 f"{rows} skipped among the records, so later results do not line up with the input's rows. "
-                f"The first is {self._first_skipped}.",
+                f"The first is {self._first_empty}.",
             )

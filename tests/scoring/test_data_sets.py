@@ -1,5 +1,6 @@
 """Several files as one job: shards, parts, and folders whose names are columns."""
 
+import contextlib
 import datetime
 import gzip
 import json
@@ -46,6 +47,32 @@ def test_each_file_of_a_list_has_its_own_format_and_its_errors_name_it(echo):
     assert echo("c.npy", "d.csv", status=1).errors.startswith("aiotf: d.csv, row 2: ")
     assert "e.csv: The model needs 'x'" in echo("c.npy", saved("e.csv", "z\n1\n"), status=1).errors
     assert "would replace the input" in echo(*files, "-o", "d.csv", status=1).errors
+
+
+@pytest.mark.parametrize(
+    ("form", "header", "empty", "place"), [("csv", "x,z\n", ",\n", "a, row 3"), ("lines", "", "\n", "a, line 2")]
+)
+def test_empty_rows_at_the_end_of_a_part_are_counted_if_a_record_follows(echo, form, header, empty, place):
+    parts = saved("a", f"{header}1,1\n{empty}"), saved("b", header + empty), saved("c", f"{header}2,2\n{empty}")
+    errors = echo(*parts, "--format", form, dtype="string").errors
+    assert errors.startswith("aiotf: 2 empty rows were") and errors.endswith(f"{place}.\n")
+
+
+def test_a_partition_column_may_start_with_an_underscore(echo):
+    parquet("t.parquet/_day=5/part-0.parquet", x=[1])
+    assert echo("t.parquet", "--keep=_day") == ([{"_day": 5, "y": 1}], "")
+
+
+def test_a_delta_table_is_said_to_hold_old_rows(echo):
+    parquet("t/part-0.parquet", x=[1])
+    saved("t/_delta_log/0.json", "{}")
+    assert "deleted or replaced" in echo("t", "--format=parquet").errors
+
+
+def test_standard_output_may_not_be_one_of_the_parts(echo):
+    saved("t/a.jsonl", "1")
+    with open("t/out.jsonl", "w") as file, contextlib.redirect_stdout(file):
+        assert "Standard output goes to a file of the input" in echo("t", "--format=jsonl", status=1).errors
 
 
 def test_a_bad_parquet_part_is_found_before_any_is_scored(echo):

@@ -209,13 +209,15 @@ def failing_rename(monkeypatch):
         ("bill", lambda: [parquet("t.parquet/count=2/0.parquet", price=[1])[:9]], "the names of folders"),
         ("echo", lambda: [saved("in.csv", 'words\n"a\r\nb"\n')], "the line ends inside cells"),
         ("echo", lambda: [saved("in.csv", 'words,"a, b"\n c,d\n')], "the spaces at the start of cells"),
+        ("echo", lambda: [saved("in.csv", 'words\n"a \\"b\\""\n')], "a backslash escapes"),
+        ("bill", lambda: [parquet("t.parquet/_day=2/0.parquet", price=[1])[:9]], "names start with _"),
         (
             "square",
             lambda: [parquet(x=pa.FixedShapeTensorArray.from_numpy_ndarray(np.ones((1, 2, 2)).swapaxes(1, 2)))],
             "tensor",
         ),
     ],
-    ids=["partition", "line ends", "spaces", "tensor"],
+    ids=["partition", "line ends", "spaces", "escapes", "underscore", "tensor"],
 )
 def test_each_correction_restarts_a_job_of_version_1(predict, failing_rename, signature, source, cause):
     arguments = *source(), f"--signature={signature}", "-o", "out.jsonl", "--resume"

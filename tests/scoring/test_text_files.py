@@ -24,6 +24,8 @@ no_ids = {"ids": lambda value: ""}
         "id,type,body\n\n1,x,hello\n",
         "id,type,body\nA,,hi\nB,x,hello\n",
         "body\nx\nhello\n",
+        "id,type,stars\nA,x,NA\nB,image,5\n",
+        "id,type,stars\n1,x,none\n2,image,5\n",
     ],
     **no_ids,
 )
@@ -111,6 +113,7 @@ def test_a_comma_and_a_space_inside_a_name_do_not_make_the_file_spaced(echo):
         (";", ["1,234", "12.000", "7"], [], "float64", [None, None, 7]),
         (";", ["1,234", "12.000", "1,5", "1.5"], [], "float64", [None, None, 1.5, 1.5]),
         (";", ["12.000", "7"], [], "int64", [None, 7]),
+        (";", ["0,5", "1,250", ",25"], [], "float64", [0.5, 1.25, 0.25]),
         ("\t", ["12.000", "1,5", "7"], [], "int64", [None, None, 7]),
         ("\t", ["12.000"], [], "float64", [12]),
         (",", ["12.000", '"1,500"'], [], "int64", [12, None]),
@@ -129,6 +132,22 @@ def test_a_number_is_read_only_if_its_decimal_mark_is_known(echo, separator, cel
 
 def test_one_column_of_decimal_commas(echo):
     assert echo(saved("in.csv", "x\n1,5\n2\n"), "--decimal", ",").column() == [1.5, 2]
+    assert "--decimal" in echo("in.csv", status=1).errors
+
+
+def test_a_point_that_stands_for_a_missing_value_shows_no_decimal_mark(echo):
+    assert echo(saved("in.csv", "n;x\na;12.000\nb;.\nc;7\n"), RECORD, dtype="int64").column() == [None, None, 7]
+
+
+@pytest.mark.parametrize("top", ["2024\t\n\t\nid", '"Sales, net"\t\nid', "[id]", "\tQ1\n\tnet\nid"], **no_ids)
+def test_tab_separated_text_is_known_by_its_header_whatever_stands_above(echo, top):
+    assert echo(saved("in.txt", f"{top}\tx\na\t1\n")).column() == [1]
+
+
+def test_a_stray_quote_in_a_file_that_quotes_its_cells_spoils_one_row(echo, monkeypatch):
+    monkeypatch.setattr(delimited, "_PIECE_BYTES", 20)
+    content = '"n","x"\n1,"a\n' + "2,b\n" * 50
+    assert echo(saved("in.csv", content), RECORD, dtype="string").column() == [None] + ["b"] * 50
 
 
 def test_columns_stand_for_a_header(echo):
@@ -212,3 +231,72 @@ def test_a_workbook_or_an_archive_is_refused_by_name(echo):
         for flags in [], ["--format=csv"]:
             assert remedy in echo(saved(name, archive.getvalue()), *flags, status=1).errors
     assert echo(saved("really text.xls", "x\n1\n"), "--format=tsv").column() == [1]
+
+
+@pytest.mark.parametrize("piece_bytes", [3, 1000])
+@pytest.mark.parametrize("separator", ",\t")
+def test_quotes_escaped_as_spark_writes_them(echo, monkeypatch, separator, piece_bytes):
+    monkeypatch.setattr(delimited, "_PIECE_BYTES", piece_bytes)
+    texts = ['say "hi"', '12"', "plain", '"a", "b"\tc', 'one "1"\ntwo\n"3"', 'C:\\"x"', '{"k": ""}', "a,\tb"]
+    cells = [json.dumps(text).replace("\\n", "\n").replace("\\t", "\t") for text in texts]
+    saved("part-0.csv", "".join(f"C:\\new{separator}{cell}\n" for cell in cells))
+    finished = echo("part-0.csv", "--columns=id,x", "--keep=id", dtype="string")
+    assert finished.rows == [{"id": "C:\\new", "y": text} for text in texts]
+    assert finished.errors.count("backslash") == 1
+
+
+@pytest.mark.parametrize("piece_bytes", [3, 1000])
+def test_a_backslash_before_a_quote_is_text_in_a_well_formed_row(echo, monkeypatch, piece_bytes):
+    monkeypatch.setattr(delimited, "_PIECE_BYTES", piece_bytes)
+    texts = ["C:\\", ",", 'a\\"\nb', "\\\\host\\", '\\"']
+    with open("in.csv", "w", newline="") as file:
+        csv.writer(file, quoting=csv.QUOTE_ALL).writerows([("n", "x"), *enumerate(texts)])
+    assert echo("in.csv", dtype="string") == ([{"y": text} for text in texts], "")
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        ('x\r\n"a\nb"\r\nc\r\n', ["a\nb", "c"]),
+        ('"x"\n"a\nb"\n"c"\n', ["a\nb", "c"]),
+        ('x\n"a\nb"\n"12"" pizza"\n', ["a\nb", '12" pizza']),
+        ('x\n"Dear Ann,\n\nhello"\n', ["Dear Ann,\n\nhello"]),
+        ('n\tx\r\n1\t"a\n2\tb"\r\n', ["a\n2\tb"]),
+        ('n\tx\n1\t"a ""b""\n2\tc"\n', ['a "b"\n2\tc']),
+        # In these, the quotes are text.
+        ('n\tx\n1\t"a\n2\tb"\n3\tan empty "" string\n', ['"a', 'b"', 'an empty "" string']),
+        ('k\tn\tx\na\t1\t"a\nb\t2\tb\n\t3\tc"\n', ['"a', "b", 'c"']),
+    ],
+    **no_ids,
+)
+def test_a_file_may_show_whether_its_quotes_enclose_cells(echo, content, expected):
+    assert echo(saved("in.tsv", content), dtype="string").column() == expected
+
+
+@pytest.mark.parametrize(
+    ("content", "flags"),
+    [
+        ("Customer reviews\nx\nhello\n", []),
+        ("Reviews\nbody\nhello\n", ["--input=x=body"]),
+        ("Reviews, March\nid,x\n1,hello\n", []),
+    ],
+    **no_ids,
+)
+def test_a_title_as_wide_as_a_table_of_text_is_no_rival_if_more_shows_the_header(echo, content, flags):
+    finished = echo(saved("in.csv", content), *flags, dtype="string")
+    assert finished == ([{"y": "hello"}], "aiotf: in.csv: the header is line 2.\n")
+
+
+def test_a_header_may_hold_years_below_a_wide_title(echo):
+    assert echo(saved("in.csv", "Source,Bank\n\nx,2024\n1,5\n")).column() == [1]
+
+
+def test_a_table_below_too_many_empty_rows_is_not_taken_for_an_empty_file(echo):
+    assert "first 31 rows are empty" in echo(saved("in.csv", ",\n" * 40 + "n,x\n1,2\n"), status=1).errors
+    assert echo(saved("in.csv", ",\n" * 40)) == ([], "")
+
+
+def test_other_columns_may_show_decimal_points(echo):
+    assert echo(saved("in.csv", "x;z\n1.234;0.25\n12.500;3\n")).column() == pytest.approx([1.234, 12.5])
+    for others in ("1.2", "3.4"), ("0.25", "0,5"), ("0.25", "text"):
+        assert "--decimal" in echo(saved("in.csv", "x;z\n1.234;{}\n12.500;{}\n".format(*others)), status=1).errors

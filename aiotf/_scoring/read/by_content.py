@@ -47,6 +47,9 @@ def _is_json(line: str) -> bool:
 
 
 def _is_table(lines: list[str], binder: FieldBinder) -> bool:
+    # A title may pass for JSON, as 2024 does. A line of JSON is never a header with tabs.
+    if any("\t" in line and any(map(binder.wants, line.split("\t"))) for line in lines):
+        return True
     # A long line of JSON may be cut off by the end of the head, even within a string.
     others = [line for line in lines if not (line.startswith(("{", "[")) or _is_json(line) or _is_json(line + '"'))]
     if not others or others[0] != lines[0]:

@@ -21,7 +21,8 @@ class DataSet:
     def __init__(self, flags: argparse.Namespace) -> None:
         self.paths: list[str] = flags.source
         self._flags = TextFlags(*(getattr(flags, name) for name in TextFlags._fields))
-        listing = InputListing(self.paths, flags.format, flags.encoding is not None, flags.output, Notices())
+        self._noticed = Notices()
+        listing = InputListing(self.paths, flags.format, flags.encoding is not None, flags.output, self._noticed)
         self.parts, self.folders = listing.parts, listing.contents
         self.formats = {part.format for part in self.parts}
         self._readers = {name: read.reader_of(name) for name in self.formats}
@@ -37,6 +38,7 @@ class DataSet:
 
     def work(self, binder: FieldBinder, written: int, notices: Notices) -> Generator[Work, None, None]:
         """The blocks that hold the records after the first `written`."""
+        notices.correction = self._noticed.correction
         for part in self.parts if len(self.parts) > 1 else ():
             if part.format == "parquet" and not part.is_pipe:
                 from aiotf._scoring.read.parquet import check_parquet

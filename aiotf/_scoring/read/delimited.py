@@ -19,7 +19,8 @@ from aiotf._formats.arrow_cells import decoded, positions
 from aiotf._formats.json_tensors import brief
 from aiotf._scoring.binding import FieldBinder
 from aiotf._scoring.read import quotes
-from aiotf._scoring.read.header import Header, count_filled, find_header
+from aiotf._scoring.read.escapes import double_escaped_quotes
+from aiotf._scoring.read.header import NUMBER, Header, count_filled, find_header
 from aiotf._scoring.read.numbers import NumberSpelling, text_bytes
 from aiotf._scoring.read.source import ENCODING_ADVICE, UNDECODED, InputFile
 from aiotf._scoring.records import Block, Chunk
@@ -42,26 +43,24 @@ def read_csv(source: InputFile, binder: FieldBinder, separator: str = ",") -> It
     if found is None:
         return
     header, first = found
-    table, spelling = header.table, None
-    table.announce()
-    empty_count = first_empty = 0  # The empty rows since the last record. Those at the file's end shift no result.
+    header.table.announce()
+
+    def note_empty(numbers: Any) -> None:
+        if len(numbers):
+            source.notices.empty_rows(len(numbers), f"{source.part.label}, row {numbers[0]}")
+
+    spelling: NumberSpelling | None = None
     for rows, errors, number in _pieces(itertools.chain([first], texts), header, source):
         empty = np.array([row for row in _blank(rows) if row not in errors], int)
         filled = np.setdiff1d(np.arange(len(rows)), empty)
-        if len(empty) and not empty_count:
-            first_empty = number + empty[0]
-        empty_count += len(empty)
-        if not len(filled):
-            continue
-        at_the_end = len(rows) - 1 - filled[-1]
-        if empty_count > at_the_end:
-            source.notices.skipped(empty_count - at_the_end, f"{source.part.label}, row {first_empty}")
-        empty_count, first_empty = at_the_end, number + filled[-1] + 1
-        if spelling is None:
-            first_cells = [decoded(rows.column(index)) for index in table.number_columns]
-            spelling = NumberSpelling(source, header.dialect.separator if len(table.names) > 1 else None, first_cells)
-        decode = functools.partial(_block, source, header, spelling, rows, errors, filled, number)
-        yield Chunk(len(filled), source.done(), decode)
+        is_trailing = empty > filled.max(initial=-1)
+        note_empty(empty[~is_trailing] + number)
+        if len(filled):
+            source.notices.record_follows()
+            spelling = spelling or NumberSpelling(source, header, rows)
+            decode = functools.partial(_block, source, header, spelling, rows, errors, filled, number)
+            yield Chunk(len(filled), source.done(), decode)
+        note_empty(empty[is_trailing] + number)
 
 
 read_tsv = functools.partial(read_csv, separator="\t")
@@ -71,7 +70,10 @@ def _pieces(texts: Iterator[str], header: Header, source: InputFile) -> Iterator
     """Tables of text with a row for every row of the file, the faults of malformed rows, and the first row's number."""
     unfinished, number = "", header.rows + 1  # Rows are numbered as in a spreadsheet.
     for piece in itertools.chain(texts, [None]):
-        text = unfinished + (piece or "")
+        text, held = unfinished + (piece or ""), ""
+        if source.flags.quoting is None and '\\"' in text:
+            may_hold = piece is not None and len(unfinished) < _MOST_CELL_CHARACTERS
+            text, held = double_escaped_quotes(text, may_hold, header, source)
         rows, errors, unfinished = _parse(text, header)
         if quotes.needs_mending(text, len(rows), header):
             mended = quotes.mend(text, number, piece is None, header, source)
@@ -79,6 +81,7 @@ def _pieces(texts: Iterator[str], header: Header, source: InputFile) -> Iterator
                 rows, errors, unfinished = _parse(mended, header)
         yield rows, errors, number
         number += len(rows)
+        unfinished += held
 
 
 def _parse(text: str, header: Header) -> tuple[Any, dict[int, str], str]:
@@ -121,6 +124,7 @@ def _parse(text: str, header: Header) -> tuple[Any, dict[int, str], str]:
     errors = {
         row: f"{'The header has' if header.rows else '--columns names'} {width} fields, but this row has {len(cells)}."
         + (f" A value with {separator!r} in it, such as a decimal comma, needs quotes." * (len(cells) > width))
+        + " Or pass --decimal ','." * (width == 1 and separator == "," and all(map(NUMBER.fullmatch, cells)))
         for row, cells in split.items()
         if len(cells) != width and (count_filled(cells) or not cells)
     }

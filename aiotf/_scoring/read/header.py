@@ -12,6 +12,8 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import pyarrow.csv
+
 from aiotf import DType
 from aiotf._formats.json_tensors import brief
 from aiotf._scoring.binding import FieldBinder
@@ -22,6 +24,7 @@ from aiotf.errors import InvalidArgumentError
 NUMBER = re.compile(r"\s*[+-]?\d[\d.,]*\s*")
 _MOST_TITLE_LINES = 30
 _SEPARATORS = ",;\t|"
+_MISSING_VALUES = {*pyarrow.csv.ConvertOptions().null_values, "None", "-", "?"}
 
 
 class Dialect(NamedTuple):
@@ -43,6 +46,7 @@ class Header(NamedTuple):
     dialect: Dialect
     rows: int  # up to and including it, or 0 if --columns stands for it
     is_spaced: bool  # whether a space follows each separator
+    is_quoted: bool = False  # whether it starts with a quote, which shows that the file's writer quotes cells
 
     @property
     def ending(self) -> str:
@@ -81,12 +85,14 @@ def find_header(texts: Iterator[str], source: InputFile, binder: FieldBinder, us
                 if count_filled(names) > most_names:
                     refusal, most_names = error, count_filled(names)
                 continue
-            if _is_header(table, [dialect.split([line])[0] for line in above]):
+            nearby = above, lines[used : used + _MOST_TITLE_LINES if above else used]
+            if _is_header(table, binder, *([dialect.split([line])[0] for line in each] for each in nearby)):
                 if above:
                     line = len(above) + 1
                     source.notices.say(("header", line), f"{source.part.label}: the header is line {line}.")
                 is_spaced = _is_spaced("".join(lines[:used]), separator, len(names), source)
-                return Header(table, dialect, len(above) + 1, is_spaced), "".join(lines[used:])
+                header = Header(table, dialect, len(above) + 1, is_spaced, lines[0].startswith('"'))
+                return header, "".join(lines[used:])
         above.append(lines.pop(0))
     if any("\0" in line or UNDECODED.search(line) for line in above[:1]):
         encoding = source.flags.encoding or "UTF-8"
@@ -95,6 +101,8 @@ def find_header(texts: Iterator[str], source: InputFile, binder: FieldBinder, us
         first = next(filter(str.strip, above))
         has_numbers = any(NUMBER.fullmatch(cell) for cell in re.split(f"[{_SEPARATORS}]", first))
         raise InvalidArgumentError(f"{refusal}{' If it has no header, name its columns with --columns.' * has_numbers}")
+    if any(re.search(rf'[^\s"{_SEPARATORS}]', text) for text in itertools.chain(lines, texts)):
+        raise InvalidArgumentError(f"Its first {len(above)} rows are empty. Delete the rows above its header.")
     return None
 
 
@@ -104,7 +112,7 @@ def _separators(line: str, usual: str) -> Iterator[str]:
         yield csv.Sniffer().sniff(line[:1000].rstrip("\r\n") + "\n", _SEPARATORS.replace(usual, "")).delimiter
 
 
-def _is_header(table: TableReader, above: list[list[str]]) -> bool:
+def _is_header(table: TableReader, binder: FieldBinder, above: list[list[str]], below: list[list[str]]) -> bool:
     """Whether the line that `table` was made of is the header, or a row that happens to hold a column's name.
 
     A title is narrower than its table, or stands apart from it. Raises if a line above could be the header as well.
@@ -116,9 +124,18 @@ def _is_header(table: TableReader, above: list[list[str]]) -> bool:
             rivals.append(number)
     touching = len(list(itertools.takewhile(count_filled, reversed(above))))
     near = [number for number in rivals if number > len(above) - touching]
-    if len(near) > 1:
-        return False
+    if sum(count_filled(above[number - 1]) >= count_filled(list(names)) for number in near) > 1:
+        return False  # Those are a header and its first row.
     has_number = any(NUMBER.fullmatch(name) for index, name in enumerate(names) if index not in table.used)
+    columns = zip(*(cells for cells in below if len(cells) == len(names)), strict=True)
+    for index, column in enumerate(columns):
+        # A word above a column of numbers is a name. In a line that holds numbers, it may stand for a missing one.
+        is_word = not (NUMBER.fullmatch(names[index]) or names[index].strip() in _MISSING_VALUES)
+        if is_word and all(map(NUMBER.fullmatch, column)) and (index in table.used or not has_number):
+            return True
+    # A table of one column has no wrong column to score. So its name is trusted if --input gave it, or below a phrase.
+    if len(names) == 1 and near and (binder.chosen or len(above[near[0] - 1][0].split()) > 1):
+        return True
     # If one word is all that matched, it may be a value. Only a column of text would go on to be scored without error.
     is_one_word = len(table.used) == 1 and DType.string in table.dtypes
     if (rivals and has_number) or (near and is_one_word):

@@ -44,15 +44,15 @@ def read_lines(source: InputFile, binder: FieldBinder) -> Iterator[Chunk]:
 
 def _lines(source: InputFile, reports_blanks: bool) -> Iterator[Stored | None]:
     """A blank line is no record. In plain text it may be a missing value, so there the user is told."""
-    number = last = 0
+    number = 0
     for text in source.texts(_PIPE_READ_BYTES if source.part.is_pipe else _FILE_READ_BYTES):
         for line in text.split("\n")[:-1]:
             number += 1
             if line and not line.isspace():
-                if reports_blanks and number > last + 1:
-                    source.notices.skipped(number - last - 1, f"{source.part.label}, line {last + 1}")
-                last = number
+                source.notices.record_follows()
                 yield Stored(number, len(line), line)
+            elif reports_blanks:
+                source.notices.empty_rows(1, f"{source.part.label}, line {number}")
         if source.part.is_pipe:
             yield None
 

@@ -66,9 +66,18 @@ class InputListing:
             self.parts.append(Part(path, format_of(path, name or None, is_regular, is_encoded), status, partition))
 
     def _is_data(self, folder: str, top: str, name: str) -> bool:
-        """Spark marks what is not data with an underscore. `top` is the folder's own name, among several paths."""
-        hidden = [step for step in (top + name).split("/") if step.startswith("_")]
-        if hidden and not _MARKER.fullmatch(hidden[0]):
+        """Spark marks what is not data with an underscore, but _day=5 is a partition.
+
+        `top` is the folder's own name, among several paths.
+        """
+        marked = [step for step in (top + name).split("/") if step.startswith("_")]
+        hidden = [step for step in marked if "=" not in step]
+        if marked and not hidden:
+            self._notices.correction = "it left out the partitions whose names start with _"
+        elif hidden[:1] == ["_delta_log"]:
+            risk = "Its log is not read, so rows that were deleted or replaced are scored too, if their files remain."
+            self._notices.say("delta", f"{folder} holds a Delta table. {risk}")
+        elif hidden and not _MARKER.fullmatch(hidden[0]):
             self._notices.say("hidden", f"{folder}: names that start with _ are left out, such as {top + name}.")
         return not hidden
 

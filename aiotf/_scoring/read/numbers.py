@@ -7,8 +7,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from aiotf import DType
-from aiotf._formats.arrow_cells import Faults, positions
+from aiotf._formats.arrow_cells import Faults, decoded, positions
 from aiotf._formats.json_tensors import brief
+from aiotf._scoring.read.header import Header
 from aiotf._scoring.read.source import InputFile
 
 _SPACES = " '\xa0\u202f"  # Besides the point and the comma, these set off thousands.
@@ -21,9 +22,10 @@ def text_bytes(texts: Any) -> bytes:
 
 
 def _fits(texts: Any, mark: str) -> Any:
-    """Which of the texts are numbers if `mark` is the decimal mark."""
+    """Which of the texts are empty, or numbers if `mark` is the decimal mark."""
     grouped = rf"[1-9]\d{{0,2}}([{_OTHER_MARK[mark]}{_SPACES}]\d{{3}})+"
-    return pc.match_substring_regex(texts, rf"^[+-]?(\d*|{grouped})([{mark}]\d*)?([eE][+-]?\d+)?$")
+    digits = rf"(\d+|{grouped})([{mark}]\d*)?|[{mark}]\d+"  # A point alone is how SAS and Stata write a missing value.
+    return pc.match_substring_regex(texts, rf"^([+-]?({digits})([eE][+-]?\d+)?)?$")
 
 
 def _with_point(texts: Any, mark: str) -> Any:
@@ -34,20 +36,43 @@ def _with_point(texts: Any, mark: str) -> Any:
     return pc.replace_substring(texts, mark, ".")
 
 
-class NumberSpelling:
-    """How one file writes its numbers.
+def _marks_shown(texts: Any) -> list[str]:
+    """The decimal marks that some of the texts prove, as 1,5 does and 1,500 does not."""
+    fits = {mark: _fits(texts, mark) for mark in _OTHER_MARK}
+    return [mark for mark in fits if pc.any(pc.and_not(fits[mark], fits[_OTHER_MARK[mark]])).as_py()]
 
-    `first_cells` are the columns of numbers in its first rows. `separator` is None for a table of one column.
+
+def _trimmed(columns: Sequence[Any]) -> Any:
+    return pc.utf8_trim_whitespace(pa.concat_arrays([decoded(column) for column in columns]))
+
+
+def _others_show_points(rows: Any) -> bool:
+    """Whether any column at all shows decimal points, and none commas.
+
+    A column that does not feed the model may hold dates or numbers of sections, such as 24.12 or 1.2. So it must hold
+    only numbers, and one of them must be like 0.25 or 3.14159.
     """
+    columns = [_trimmed([column]) for column in rows.columns if pc.any(pc.match_substring(column, ".")).as_py()]
+    return any(
+        pc.any(pc.match_substring_regex(texts, r"^[+-]?(0\.\d+|\d+\.\d{5,}|\d{4,}\.\d{3,})$")).as_py()
+        and pc.all(_fits(texts, ".")).as_py()
+        for texts in columns
+    ) and "," not in _marks_shown(_trimmed(rows.columns))
 
-    def __init__(self, source: InputFile, separator: str | None, first_cells: Sequence[Any]) -> None:
-        self._given, self._notices, self._separator = source.flags.decimal, source.notices, separator
-        self._shown = None  # The decimal mark that those rows prove, as 1,5 does and 1,500 does not.
-        if self._given is None and separator != "," and first_cells:
-            texts = pc.utf8_trim_whitespace(pa.concat_arrays(list(first_cells)))
-            fits = {mark: _fits(texts, mark) for mark in _OTHER_MARK}
-            shown = [mark for mark in fits if pc.any(pc.and_not(fits[mark], fits[_OTHER_MARK[mark]])).as_py()]
-            self._shown = shown[0] if len(shown) == 1 else None
+
+class NumberSpelling:
+    """How one file writes its numbers. `rows` are its first rows, as a table of text."""
+
+    def __init__(self, source: InputFile, header: Header, rows: Any) -> None:
+        self._given, self._notices = source.flags.decimal, source.notices
+        self._separator = header.dialect.separator if rows.num_columns > 1 else None
+        self._shown = None  # The decimal mark that those rows prove.
+        if self._given is None and self._separator != "," and header.table.number_columns:
+            shown = _marks_shown(_trimmed([rows.column(index) for index in header.table.number_columns]))
+            if len(shown) == 1:
+                self._shown = shown[0]
+            elif not shown and _others_show_points(rows):
+                self._shown = "."
 
     def respell(self, cells: Any, dtype: DType) -> tuple[Any, Faults]:
         """The cells with a decimal point and no thousands marks, and the faults of those that are ambiguous."""

@@ -26,11 +26,26 @@ def needs_mending(text: str, rows: int, header: Header) -> bool:
     lines = text.count("\n") + (text.count("\r") - text.count("\r\n") if "\r" in text else 0)
     if rows < lines or header.dialect.separator != "\t":
         return rows < lines
-    return bool(pc.match_substring_regex(pa.scalar(text.encode(errors="replace")), _TEXT_AFTER_QUOTE).as_py())
+    return _matches(text, _TEXT_AFTER_QUOTE)
+
+
+def _matches(text: str, pattern: str) -> bool:
+    """Arrow's regular expressions are many times as fast as Python's on a megabyte."""
+    return bool(pc.match_substring_regex(pa.scalar(text.encode(errors="replace")), pattern).as_py())
+
+
+def _shows_quoting(text: str, header: Header) -> bool:
+    """Whether a program that quotes cells wrote it: no quote is out of place, and some are doubled or in the header."""
+    ends, opened = rf"{header.dialect.separator}\r\n", '"(?:[^"]|"")*'
+    well_formed = rf'^(?:(?:{opened}"|[^"{ends}]*)[{ends}])*(?:{opened})?$'
+    return (header.is_quoted or '""' in text) and _matches(text, well_formed)
 
 
 def mend(text: str, first_number: int, is_last: bool, header: Header, source: InputFile) -> str:
     """The text, with each row whose quotes are text quoted properly, and each other stray quote closed in its line."""
+    # A quote that is still open at the file's end, or at the limit of a cell's size, is a stray one in any file.
+    if not is_last and len(text) < csv.field_size_limit() and _shows_quoting(text, header):
+        return text
     separator, width = header.dialect.separator, len(header.table.names)
     may_guess = source.flags.quoting is None
 
@@ -75,8 +90,13 @@ def _are_rows(lines: list[str], separator: str, width: int, number: int) -> bool
     In a real cell of several lines, the first and the last are both as wide as a row only if the cell holds separators.
     """
     rows = [line.rstrip("\r\n").split(separator) for line in lines if line.strip()]
-    is_indented = not rows[-1][0] and rows[0][0]  # as a cell of source code is
+    # The later lines of a cell of source code may have as many tabs as a row, but they start with one.
+    is_indented = rows[0][0] and not any(len(row) == width and row[0] for row in rows[1:])
     if len(rows[0]) != width or len(rows[-1]) != width or is_indented:
+        return False
+    ends_differ = lines[-1].endswith("\r\n") and not lines[0].endswith("\r\n")  # Excel breaks a cell with LF alone.
+    has_paragraphs = width == 1 and len(rows) < len(lines)
+    if ends_differ or has_paragraphs:
         return False
     has_column_of_numbers = all(len(row) == width for row in rows) and any(
         all(map(NUMBER.fullmatch, column)) for column in zip(*rows, strict=True)

@@ -13,11 +13,11 @@ class Function:
 
     __slots__ = ("_definitions", "_spec")
 
-    def __init__(self, name: str, definitions: Mapping[str, bytes]) -> None:
-        """`definitions` has its serialized FunctionDef, after those of the functions that it calls, by name."""
-        self._definitions: Mapping[str, bytes] = MappingProxyType(dict(definitions))
+    def __init__(self, name: str, library: Mapping[str, bytes]) -> None:
+        """`library` has its serialized FunctionDef, after those of the functions that it calls, by name."""
+        self._definitions: Mapping[str, bytes] = MappingProxyType(dict(library))
         # Its signature, which `bind` takes like any op's.
-        self._spec = OpSpec(protos.FunctionDef.FromString(definitions[name]).signature)
+        self._spec = OpSpec(protos.FunctionDef.FromString(library[name]).signature)
 
     @property
     def name(self) -> str:

@@ -11,6 +11,7 @@ from aiotf._core.job import unfinished_jobs
 from aiotf._core.lock import LOCK
 from aiotf._core.reaper import defer
 from aiotf._model.model import Model
+from aiotf._session.serial_copy import SERIAL_COPY, CopyingJob
 from aiotf._util.checks import require_count
 from aiotf.errors import InvalidArgumentError
 from aiotf.native import live
@@ -32,7 +33,7 @@ def assert_no_leaks(*, timeout: float = 2.0) -> Iterator[None]:
         found = Counter(
             f"{entry.kind} ({entry.label})" if entry.label and entry.label != entry.kind else entry.kind
             for pointer, entry in live.copy().items()
-            if objects_before.get(pointer) is not entry and entry.kind not in ("graph", "function")
+            if objects_before.get(pointer) is not entry and entry.kind not in ("graph", "function", SERIAL_COPY)
         )
         return found + Counter(f"job ({job.owner.label})" for job in unfinished_jobs() if job not in jobs_before)
 
@@ -41,6 +42,8 @@ def assert_no_leaks(*, timeout: float = 2.0) -> Iterator[None]:
     collect_at = time.monotonic() + min(0.05, timeout / 2)
     while found := leaks():
         now = time.monotonic()
+        if any(isinstance(job, CopyingJob) for job in unfinished_jobs()):
+            deadline = now + timeout + 0.1
         if now >= collect_at:
             gc.collect()
             collect_at = now + 0.25

@@ -19,6 +19,8 @@ CALLERS = 4
 LEAST_GAIN = 0.97
 # From this gain on, more rounds would not change the choice.
 _CLEAR_GAIN = 1.15
+# Other work on the machine slows a plan with several threads more than one with a single thread, by up to about this.
+_BEYOND_DOUBT = 1.05
 _FEWEST_ROUNDS, _MOST_ROUNDS = 3, 12
 # A turn repeats a quick run for this long, so that starting threads and reading the clock do not count.
 _TURN_SECONDS = 0.002
@@ -87,11 +89,16 @@ def measure(job: Job, budget: Budget, plain: RunPlan, other: RunPlan, feeds: Seq
         return Gains(alone, gain(_turn_together, 0) if has_time else None)
 
 
-def is_no_slower(job: Job, plan: RunPlan, other: RunPlan, feeds: Sequence[Array]) -> bool:
-    """Whether `other` is as fast as `plan` for a lone caller. Both have run before, and a run takes milliseconds."""
-    turns = [[_turn_alone(job, each, feeds, 1) for each in (plan, other)] for _ in range(2 * _FEWEST_ROUNDS)]
-    usual, others = zip(*turns, strict=True)
-    return bool(min(usual) / min(others) >= LEAST_GAIN)
+def is_faster(job: Job, plan: RunPlan, other: RunPlan, feeds: Sequence[Array]) -> bool:
+    """Whether `other` beats `plan` beyond doubt for a lone caller. Both have run before, and a run takes milliseconds.
+
+    A turn is three runs, since the first of them finds the plan's threads asleep.
+    """
+    best = [math.inf, math.inf]
+    for _ in range(_FEWEST_ROUNDS):
+        for side, each in enumerate((plan, other)):
+            best[side] = min(best[side], *(_turn_alone(job, each, feeds, 1) for _ in range(3)))
+    return best[0] / best[1] > _BEYOND_DOUBT
 
 
 def _turn_alone(job: Job, plan: RunPlan, feeds: Sequence[Array], runs: int) -> float:

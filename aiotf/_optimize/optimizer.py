@@ -10,7 +10,7 @@ from aiotf._core.job import Job
 from aiotf._optimize.answers import TOLERANCES, difference
 from aiotf._optimize.draft import Draft
 from aiotf._optimize.installing import Installed, read_variables, read_with_shapes
-from aiotf._optimize.measuring import Budget, is_no_slower, measure
+from aiotf._optimize.measuring import Budget, is_faster, measure
 from aiotf._optimize.onednn import KERNELS, cpu_has_bfloat16, onednn_is_on, onednn_kernels_pay
 from aiotf._optimize.passes.bfloat16 import use_bfloat16
 from aiotf._optimize.passes.check_magnitudes import check_magnitudes
@@ -174,7 +174,7 @@ class Optimizer:
     ) -> bool:
         with self._budget.spending():
             threads.make_copy(self._job, sample)
-            if threads.copy is None or not is_no_slower(self._job, threads.plan, threads.copy, sample):
+            if threads.copy is None or not is_faster(self._job, threads.plan, threads.copy, sample):
                 return False
         self._compare(threads.copy, examples, subject)
         threads.most_elements = sum(array.size for array in sample)

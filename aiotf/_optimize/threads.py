@@ -26,7 +26,7 @@ from aiotf._optimize.draft import Draft
 from aiotf._optimize.rules import attempt, require
 from aiotf._session.native_session import NativeSession
 from aiotf._session.plan import RunPlan
-from aiotf._session.serial_copy import can_copy, serial_copy
+from aiotf._session.serial_copy import CopyingJob, can_copy, serial_copy
 from aiotf._util.cpus import usable_cpus
 from aiotf._values.dtypes import Array, DType
 from aiotf.errors import Error
@@ -117,7 +117,7 @@ class ThreadChooser:
             self._busy_calls += 1
             is_due = self._busy_calls == _BUSY_CALLS and not lifetime.closing
         if is_due:  # The caller's own job keeps the session from being freed meanwhile.
-            Job(background, lifetime, self.make_copy, [array.copy() for array in arrays]).force_start()
+            CopyingJob(background, lifetime, self.make_copy, [array.copy() for array in arrays]).force_start()
 
 
 def _show_rounding(arrays: Sequence[Array], results: Sequence[Array]) -> bool:

@@ -15,10 +15,16 @@ from aiotf._program.program import copy_of, new_node
 from aiotf._session.native_session import NativeSession
 from aiotf._session.plan import RunPlan
 from aiotf._values import protos
-from aiotf.native import load
+from aiotf.native import LiveObject, live, load
 
+# The kind of the copy's session among the live objects. It is no leak, since it is freed with the original.
+SERIAL_COPY = "serial copy"
 _NEVER_MS = 10**10
 _one_at_a_time = threading.Lock()
+
+
+class CopyingJob(Job):
+    """Makes a serial copy in the background. Nobody awaits it, so a check for leaks waits until it has ended."""
 
 
 def can_copy() -> bool:
@@ -79,4 +85,5 @@ def _open(graph: Graph, original: NativeSession) -> NativeSession:
             runtime.open()
         finally:
             switch.value = before
+    live[runtime.pointer] = LiveObject(SERIAL_COPY, original.lifetime.label)
     return runtime

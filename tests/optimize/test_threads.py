@@ -10,10 +10,11 @@ from aiotf._core.job import unfinished_jobs
 from aiotf._optimize import measuring, optimizer, threads
 from aiotf._optimize.onednn import onednn_kernels_pay
 from aiotf._platform import global_pool_switch
-from aiotf._session.serial_copy import can_copy
+from aiotf._session.serial_copy import SERIAL_COPY, CopyingJob, can_copy
 from aiotf._stopping.flag import STOP
 from aiotf._util.cpus import usable_cpus
-from aiotf.native import load
+from aiotf.native import live_handles, load
+from aiotf.testing import assert_no_leaks
 from tests.optimize.test_optimize import assert_alike, both, normal
 from tests.stopping.test_models import cancel_in_tensorflow
 from tests.stopping.test_models import outcomes as outcomes
@@ -28,6 +29,7 @@ SAMPLE, LARGER = normal(1, 8, 8, 4), normal(3, 8, 8, 4)
 def any_model_counts(untimed, monkeypatch):
     if usable_cpus() == 1 or not can_copy():
         pytest.skip("this machine makes no serial copy")
+    monkeypatch.delenv("TF_NUM_INTRAOP_THREADS", raising=False)
     monkeypatch.setattr(threads, "_LEAST_SECONDS", 0)
     monkeypatch.setattr(threads, "_BUSY_CALLS", 2)
 
@@ -38,7 +40,7 @@ def copy_wins(monkeypatch):
         pytest.skip("only a model with oneDNN's kernels is copied at load")
     monkeypatch.setattr(threads, "_LEAST_WORK", 0)
     monkeypatch.setattr(measuring, "SHARE_OF_LOAD", 1000)
-    monkeypatch.setattr(optimizer, "is_no_slower", lambda *_: True)
+    monkeypatch.setattr(optimizer, "is_faster", lambda *_: True)
     monkeypatch.setattr(optimizer, "measure", lambda *_: measuring.Gains())
 
 
@@ -84,7 +86,7 @@ async def test_a_copy_that_wins_takes_calls_up_to_the_samples_size(copy_wins, lo
 
 
 async def test_a_copy_that_loses_is_not_used_by_a_lone_caller(copy_wins, monkeypatch, log):
-    monkeypatch.setattr(optimizer, "is_no_slower", lambda *_: False)
+    monkeypatch.setattr(optimizer, "is_faster", lambda *_: False)
     async with both(network, ANY_IMAGE, warmup=SAMPLE) as (plain, model):
         runs = note_runs(chooser_of(model).copy)
         await assert_alike(plain, model, SAMPLE)
@@ -130,11 +132,23 @@ async def test_a_run_of_the_copy_stops(copy_wins, outcomes):
     assert runs and str(STOP) in outcomes[-1]
 
 
+async def test_a_copy_of_a_model_that_outlives_a_test_is_no_leak_and_goes_with_it(executor):
+    async with both(network, ANY_IMAGE, executor=executor) as (_, model):
+        with assert_no_leaks(timeout=0.001):
+            async with busy(executor):
+                for _ in range(2):
+                    await model.predict(SAMPLE)
+            await until(lambda: all(isinstance(job, CopyingJob) for job in unfinished_jobs()))
+        assert chooser_of(model).copy is not None and live_handles()[SERIAL_COPY] == 1
+    assert SERIAL_COPY not in live_handles()
+
+
 async def test_closing_while_the_copy_is_made_leaves_nothing(executor):
     async with both(network, ANY_IMAGE, executor=executor) as (_, model), busy(executor):
         for _ in range(2):
             await model.predict(SAMPLE)
         await model.aclose()
+        assert SERIAL_COPY not in live_handles()
 
 
 def with_a_table(g, x):

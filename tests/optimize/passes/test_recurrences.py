@@ -67,6 +67,7 @@ class Layer:
     first_count = 0
     limit = room = staticmethod(lambda g, x: size(g, x, 0))
     listed = staticmethod(lambda g, x: g.TensorListFromTensor(x, g.const([-1] * (len(x.shape) - 1), "int32")))
+    reserve = staticmethod(lambda g, shape, room: g.TensorListReserve(shape, room, element_dtype="float32"))
     mask = staticmethod(lambda g, x: g.Greater(g.Slice(x, [0, 0, 0], [-1, -1, 1]), 0.0))
     start = staticmethod(lambda g, zeros: zeros + g.w(zeros.shape[-1]))
     goes_on = staticmethod(lambda g, t, limit: t < limit)
@@ -81,7 +82,7 @@ class Layer:
         room = 1 if self.only_last else limit if self.room is Layer.room else self.room(g, x)
         masks = self.masked and g.TensorListFromTensor(self.mask(g, x), [-1, -1])
         zeros = g.Fill(g.Pack([size(g, x, 1), g.const(self.units, "int32")]), 0.0)
-        found = g.TensorListReserve(g.const(self.item_shape, "int32"), room, element_dtype="float32")
+        found = self.reserve(g, g.const(self.item_shape, "int32"), room)
 
         def body(t, found, *before):
             item = g.TensorListGetItem(items, t, [-1] * (len(x.shape) - 2) + [x.shape[-1]], element_dtype="float32")
@@ -225,11 +226,13 @@ def asserts(g, x, h):
 
 GUARDS = {
     "may have an effect": Layer(asserts),
-    "its condition is not on a count of the steps": Layer(first_count=1),
+    "its condition is not on a count of the steps": Layer(goes_on=lambda g, t, limit: t <= limit),
+    "not on a count": Layer(first_count=1),
     "its limit changes": Layer(goes_on=lambda g, t, limit: t < limit - t),
-    "a list that is not made from one tensor": Layer(listed=lambda g, x: g.Identity(Layer.listed(g, x))),
+    "a list that is not made from one tensor": Layer(listed=lambda g, x: g.TensorListScatterV2(x, [1, 0], -1, -1)),
     "a state does not have two axes": Layer(lambda g, x, h: [h + g.dense(x, UNITS)], start=lambda g, zeros: g.w(UNITS)),
     "neither a state nor a list of results": Layer(fetches=lambda g, count, found, stacked, states: [stacked, count]),
+    "nor a list of results": Layer(reserve=lambda g, shape, room: g.TensorListFromTensor(g.w(9, 1, UNITS), shape)),
     "a list of results is not only stacked": Layer(fetches=lambda g, count, found, *_: g.TensorListLength(found)),
     "it writes its results out of order": Layer(place=lambda g, t: t // 2),
     "a result is the same at every step": Layer(unmasked_output=lambda g, t, states: g.w(1, UNITS)),
@@ -251,9 +254,14 @@ GUARDS = {
 }
 
 
+def assert_left_alone(passes, layer, reason, shape=SEQUENCE):
+    outcome = assert_declines(passes, layer, shape, reason=reason, left="Shape", runs=False)
+    assert "TensorListConcatV2" not in outcome.after
+
+
 @pytest.mark.parametrize("reason", GUARDS)
 def test_guards(reason):
-    assert_declines(shorten_recurrences, GUARDS[reason], SEQUENCE, reason=reason, left="TensorListReserve", runs=False)
+    assert_left_alone(shorten_recurrences, GUARDS[reason], reason)
 
 
 def loop_of(draft):
@@ -287,11 +295,9 @@ EDITS = {
 
 @pytest.mark.parametrize("reason", EDITS)
 def test_guards_on_the_loop(reason):
-    passes = [EDITS[reason], shorten_recurrences]
-    assert_declines(passes, Layer(), SEQUENCE, reason=reason, left="TensorListReserve", runs=False)
+    assert_left_alone([EDITS[reason], shorten_recurrences], Layer(), reason)
 
 
-def test_a_sequence_of_images_is_left_alone():
-    layer = Layer(lambda g, x, h: [h + g.dense(g.Sum(x, 1), UNITS)])
-    options = {"reason": "three axes", "left": "TensorListReserve", "runs": False}
-    assert_declines(shorten_recurrences, layer, (None, None, 2, 6), **options)
+def test_a_sequence_of_vectors_is_left_alone():
+    layer = Layer(lambda g, x, h: [h + x], listed=lambda g, x: g.TensorListFromTensor(x, -1))
+    assert_left_alone(shorten_recurrences, layer, "three axes", (None, UNITS))

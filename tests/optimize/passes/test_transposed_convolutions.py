@@ -45,7 +45,7 @@ GUARDS = {
     "into NaN": lambda g, x: transposed(g, x, weights=g.const(np.full((3, 3, 3, 4), np.inf))),
     "its blocks are not square": lambda g, x: transposed(g, x, strides=(2, 1)),
     "it is dilated": lambda g, x: transposed(g, x, dilations=[1, 2, 2, 1]),
-    "smaller than a block": lambda g, x: transposed(g, x, 1),
+    "smaller than a block": lambda g, x: transposed(g, x, 2, 3),
     "its output has a border": lambda g, x: transposed(g, x, 3, padding="VALID", fewer=-1),
     "channels are not proven": lambda g, x: transposed(g, g.claim(x, ANY_IMAGE)),
     "mostly zeros": lambda g, x: transposed(g, x, 5, 4),

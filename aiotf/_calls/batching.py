@@ -12,7 +12,8 @@ from aiotf.errors import InvalidArgumentError
 
 @dataclass(frozen=True)
 class Batching:
-    """Joins concurrent calls along their first axis. A signature whose rows are not independent runs unbatched.
+    """Joins concurrent calls along their first axis. A signature whose rows are not independent runs unbatched,
+    and then ignores `max_size`, `allowed_sizes` and `pad_values`.
 
     max_size: the most rows in one run. A larger call is split and rejoined.
     max_delay: how long a call may wait for company while a worker is free, in seconds.

@@ -12,28 +12,28 @@ from aiotf._util.toposort import needs_first
 
 _MOST_PASSES = 64
 
-Fact = TypeVar("Fact", bound=Hashable)
+_Fact = TypeVar("_Fact", bound=Hashable)
 
 
-class Flow(abc.ABC, Generic[Fact]):
+class Flow(abc.ABC, Generic[_Fact]):
     """A subclass says what an op does to facts. Around a TF1 loop, they must settle after a few passes."""
 
-    def __init__(self, program: Program, unreached: Fact) -> None:
+    def __init__(self, program: Program, unreached: _Fact) -> None:
         """`unreached` is the fact about a tensor that the program lacks, or that a loop has yet to compute."""
         self.program = program
         self.function = ""  # the name of the one that is being gone through, if any
         self._unreached = unreached
-        self._calls: dict[tuple[str, tuple[Fact, ...]], list[Fact] | None] = {}
+        self._calls: dict[tuple[str, tuple[_Fact, ...]], list[_Fact] | None] = {}
 
     @abc.abstractmethod
-    def apply(self, node: Any, inputs: list[Fact]) -> Sequence[Fact]:
+    def apply(self, node: Any, inputs: list[_Fact]) -> Sequence[_Fact]:
         """The facts about the outputs of any node but a plain call. The last one also stands for those after it."""
 
-    def run(self, nodes: Mapping[str, Any], given: Mapping[Reference, Fact]) -> Callable[[str], Fact]:
+    def run(self, nodes: Mapping[str, Any], given: Mapping[Reference, _Fact]) -> Callable[[str], _Fact]:
         """Go through the nodes of a graph or a function. Returns what finds the fact about a tensor, by its name."""
-        known: dict[str, Sequence[Fact]] = {}
+        known: dict[str, Sequence[_Fact]] = {}
 
-        def fact(text: str) -> Fact:
+        def fact(text: str) -> _Fact:
             source = Reference.parse(text)
             if source in given or not known.get(source.node):
                 return given.get(source, self._unreached)
@@ -65,7 +65,7 @@ class Flow(abc.ABC, Generic[Fact]):
                 return fact
         raise RecursionError("The facts about a loop do not settle.")
 
-    def call(self, name: str, arguments: Sequence[Fact]) -> list[Fact]:
+    def call(self, name: str, arguments: Sequence[_Fact]) -> list[_Fact]:
         """The facts about a function's results. Raises RecursionError for one that calls itself."""
         key = name, tuple(arguments)
         if key not in self._calls:

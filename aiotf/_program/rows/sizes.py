@@ -118,7 +118,7 @@ def evaluate(op: Op) -> Fact | None:
 
 
 def _is_small(fact: Fact) -> bool:
-    if fact.shape is None or fact.positions or fact.note is Note.AT_LEAST or fact.taints.mixed:
+    if fact.shape is None or fact.positions or fact.note is Note.AT_LEAST or fact.taints.mixed or fact.taints.uneven:
         return False
     return all(isinstance(size, int) for size in fact.shape) and math.prod(fact.shape) <= _MOST_ELEMENTS  # type: ignore[arg-type]
 

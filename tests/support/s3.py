@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 import os
 import shutil
 import socket
@@ -118,12 +119,14 @@ class Relay:
 
     down: drop every connection, as in an outage.
     on_large_reply: called when one reply has passed `LARGE` bytes. If it returns True, the reply is cut there.
+    reply_bytes_per_second: the speed of a slow link.
     """
 
     LARGE = 200_000
 
     def __init__(self, port):
         self.down = False
+        self.reply_bytes_per_second = math.inf
         self.on_large_reply = lambda: False
         self._target = ("127.0.0.1", port)
         self._listener = socket.create_server(("127.0.0.1", 0))
@@ -155,6 +158,8 @@ class Relay:
                 before, replied[0] = replied[0], replied[0] + len(data) if is_reply else 0
                 if before < self.LARGE <= replied[0] and self.on_large_reply():
                     break
+                if is_reply:
+                    time.sleep(len(data) / self.reply_bytes_per_second)
                 sink.sendall(data)
         _hang_up(source, sink)
 

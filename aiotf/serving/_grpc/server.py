@@ -58,7 +58,10 @@ _MOST_INPUTS = 10_000
 _UnparsedInputs = message_classes({"PredictRequest": {"inputs": (2, "repeated bytes")}})("PredictRequest")
 # A call that grpcio ends this soon, before its request is read, is logged as too large.
 _AT_ONCE_SECONDS = 0.1
-# Before an exit, the last answer gets this long to leave the kernel's buffer, which a reset connection would drop.
+# An exit resets the connections, which drops what the kernel has yet to send. grpcio does not show how much that is.
+# So the process waits as long as its last answers would take on a slow link, and `_LINGER_SECONDS` more.
+_SLOW_LINK_BYTES_PER_SECOND = 1024 * 1024
+_KERNEL_BUFFER_BYTES = 4 * 1024 * 1024  # the most that Linux holds for a connection, by default
 _LINGER_SECONDS = 0.5
 # A status travels percent-encoded in a header, and clients may refuse headers over 8 KiB.
 _LONGEST_DETAILS_BYTES = 2048
@@ -72,9 +75,10 @@ class GrpcServer:
 
     def __init__(self, catalog: Catalog, limits: Limits, settings: GrpcSettings) -> None:
         self.catalog, self.limits, self.settings = catalog, limits, settings
-        self.accepted: set[asyncio.Task[Any]] = set()  # grpcio's task of a call ends once the answer is written
+        # grpcio's task of each call -> the size of its answer. The task ends once the kernel has all of that.
+        self.accepted: dict[asyncio.Task[Any], int] = {}
         self.arriving = 0
-        self.last_answer = -math.inf
+        self._delivered_by = -math.inf  # when a slow link will have carried the answers so far
         self._health = health.aio.HealthServicer()
         options = {
             **_OPTIONS,
@@ -96,7 +100,8 @@ class GrpcServer:
         """Listen, and return the addresses. A port of 0 is replaced by the one that was taken."""
         addresses = [self._listen_on(address) for address in self.settings.addresses]
         for service in _SERVICES:
-            await self._health.set(service, health_pb2.HealthCheckResponse.SERVING)
+            for name in service, service.rpartition(".")[2]:
+                await self._health.set(name, health_pb2.HealthCheckResponse.SERVING)
         await self._server.start()
         return addresses
 
@@ -109,11 +114,28 @@ class GrpcServer:
         await self._health.enter_graceful_shutdown()
         if self.accepted:
             await asyncio.wait(self.accepted, timeout=seconds)
-        await asyncio.sleep(max(0, self.last_answer + _LINGER_SECONDS - monotonic()))
+        await asyncio.sleep(max(0, self._delivered_by + _LINGER_SECONDS - monotonic()))
+
+    def accept(self) -> "asyncio.Task[Any]":
+        """Make `drain` wait for the current call, and return its task. Raises if the call must be refused."""
+        task = asyncio.current_task()
+        assert task is not None
+        if self.catalog.is_draining:
+            raise UnavailableError("The server is shutting down. Try another.")
+        if self.arriving >= _MOST_ARRIVING:
+            raise OverloadedError(f"The server has {self.arriving} requests that are still arriving. Try again.")
+        self.accepted[task] = 0
+        task.add_done_callback(self._count_answer)
+        return task
 
     async def stop(self) -> None:
         """Cancel all calls and close the ports, in a process that goes on."""
         await self._server.stop(None)
+
+    def _count_answer(self, task: "asyncio.Task[Any]") -> None:
+        now = monotonic()
+        unsent = max(0, self._delivered_by - now) * _SLOW_LINK_BYTES_PER_SECOND + self.accepted.pop(task)
+        self._delivered_by = now + min(unsent, _KERNEL_BUFFER_BYTES) / _SLOW_LINK_BYTES_PER_SECOND
 
     def _listen_on(self, address: str) -> str:
         try:
@@ -144,12 +166,12 @@ class _Method:
         model, status, code = "", CLIENT_LEFT, grpc.StatusCode.CANCELLED
         claim = Claim(server.limits)
         try:
-            self._accept()
+            task = server.accept()
             request, size = await self._receive(context, claim)
             if not (model := request.model_spec.name):
                 raise InvalidArgumentError("The request must have a model_spec with a name.")
             response = await self._answer(catalog.find(model), request, size, claim)
-            status, code = 200, grpc.StatusCode.OK
+            status, code, server.accepted[task] = 200, grpc.StatusCode.OK, len(response)
             return response
         except _EndedByGrpc:
             # grpcio gives no reason. It refuses a message that is too large by its first 5 bytes, and so at once.
@@ -162,8 +184,6 @@ class _Method:
         finally:
             claim.release()
             seconds = monotonic() - arrival
-            if status != 503:
-                server.last_answer = arrival + seconds
             # A call that is refused before it is read has no model yet, and is counted under the empty name.
             if model in catalog.models or (not model and status == 503):
                 catalog.metrics.observe_request(model, f"grpc_{self._action}", status, seconds)
@@ -173,16 +193,6 @@ class _Method:
         context.set_code(code)
         context.set_details(failure.message.encode()[:_LONGEST_DETAILS_BYTES].decode(errors="ignore"))
         return b""
-
-    def _accept(self) -> None:
-        server, task = self._server, asyncio.current_task()
-        assert task is not None
-        if server.catalog.is_draining:
-            raise UnavailableError("The server is shutting down. Try another.")
-        if server.arriving >= _MOST_ARRIVING:
-            raise OverloadedError(f"The server has {server.arriving} requests that are still arriving. Try again.")
-        server.accepted.add(task)
-        task.add_done_callback(server.accepted.discard)
 
     async def _receive(self, context: Any, claim: Claim) -> tuple[Any, int]:
         if self._request_class is None:

@@ -7,8 +7,10 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 # Of a request line and its headers, or of a chunked body's trailers. The parser keeps all of those in memory.
 _LARGEST_HEAD_BYTES = 64 * 1024
-# For a new connection to send its first head, for a later head from its first byte, and for a refused body to end.
+# For a new connection to send its first head, and for a later head from its first byte. A body whose request was
+# answered early is read and dropped, and has as long for each `_DROPPED_STEP_BYTES` of it.
 _HEAD_SECONDS = 10.0
+_DROPPED_STEP_BYTES = 64 * 1024
 # At shutdown an idle connection stays this long, since its client may have sent a request that is still on its way.
 _LAST_REQUEST_SECONDS = 0.5
 
@@ -21,6 +23,7 @@ _TOO_LARGE_RESPONSE = (
 
 class HttpProtocol(HttpToolsProtocol):
     _head_bytes = 0  # received since the parser last gave a whole head or a piece of a body
+    _dropped_bytes = 0
     _head_timer: asyncio.TimerHandle | None = None
     _is_refused = _is_ending = False
 
@@ -30,11 +33,10 @@ class HttpProtocol(HttpToolsProtocol):
         self._start_head_timer()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        if self._head_timer is not None:
-            self._head_timer.cancel()
+        self._stop_head_timer()
         super().connection_lost(exc)
 
-    # The next three run for every request, so they name the base class, which is faster than `super()`.
+    # The next four run for every request, so they name the base class, which is faster than `super()`.
 
     def data_received(self, data: Any) -> None:
         if (size := self._head_bytes + len(data)) > _LARGEST_HEAD_BYTES:
@@ -48,9 +50,7 @@ class HttpProtocol(HttpToolsProtocol):
 
     def on_headers_complete(self) -> None:
         self._head_bytes = 0
-        if self._head_timer is not None:
-            self._head_timer.cancel()
-            self._head_timer = None
+        self._stop_head_timer()
         HttpToolsProtocol.on_headers_complete(self)
         if self._is_ending:
             self.cycle.keep_alive = False
@@ -58,6 +58,15 @@ class HttpProtocol(HttpToolsProtocol):
     def on_body(self, body: bytes) -> None:
         self._head_bytes = 0
         HttpToolsProtocol.on_body(self, body)
+        if self.cycle.response_complete:
+            steps, self._dropped_bytes = divmod(self._dropped_bytes + len(body), _DROPPED_STEP_BYTES)
+            if steps:
+                self._stop_head_timer()  # `data_received` starts it anew.
+
+    def on_message_complete(self) -> None:
+        HttpToolsProtocol.on_message_complete(self)
+        if self.cycle.response_complete:
+            self.loop.call_soon(self._keep_alive)
 
     def send_400_response(self, msg: str) -> None:
         self._log_refusal(400)
@@ -77,6 +86,17 @@ class HttpProtocol(HttpToolsProtocol):
     def _start_head_timer(self) -> None:
         if self._head_timer is None:
             self._head_timer = self.loop.call_later(_HEAD_SECONDS, self.transport.close)
+
+    def _stop_head_timer(self) -> None:
+        if self._head_timer is not None:
+            self._head_timer.cancel()
+            self._head_timer = None
+
+    def _keep_alive(self) -> None:
+        """A dropped body has ended, so the connection may now be idle for as long as after any other request."""
+        if self._is_idle() and not self._is_refused:
+            self._stop_head_timer()
+            self.on_response_complete()  # which starts uvicorn's keep-alive timer
 
     def _receive_in_pieces(self, data: memoryview) -> None:
         """The parser is fed no more at a time than the head has room for, so it never holds more than the limit."""

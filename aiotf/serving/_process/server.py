@@ -1,9 +1,10 @@
 """One process of `aiotf serve`: an app under uvicorn, and gRPC beside it, until a signal ends them."""
 
 import asyncio
+import atexit
 import contextlib
+import functools
 import gc
-import logging
 import os
 import signal
 import socket
@@ -53,14 +54,23 @@ class ProcessSettings:
 
 
 def serve(app: App, settings: ProcessSettings, on_ready: Callable[[list[str]], None]) -> None:
-    """`on_ready` gets gRPC's addresses once the models have loaded and the ports are open."""
+    """`on_ready` gets gRPC's addresses once the models have loaded and the ports are open.
+
+    With gRPC, a clean end exits the process and does not return.
+    """
     keep_memory_for_reuse()
-    run_loop(_serve(app, settings, on_ready))
+    with contextlib.suppress(asyncio.CancelledError):  # a worker that was ended before it was ready
+        run_loop(_serve(app, settings, on_ready))
 
 
 async def _serve(app: App, settings: ProcessSettings, on_ready: Callable[[list[str]], None]) -> None:
     server = _Server(app, settings)
     app._catalog.waits_for_models = settings.waits_for_models
+    if settings.is_worker:
+        # By default SIGTERM would kill a worker that is still loading, and leave its downloads on the disk.
+        task, loop = asyncio.current_task(), asyncio.get_running_loop()
+        assert task is not None
+        signal.signal(signal.SIGTERM, lambda *_: loop.is_closed() or loop.call_soon_threadsafe(task.cancel))
     async with app:
         if settings.grpc is not None:
             from aiotf.serving._grpc.server import GrpcServer  # which needs an extra
@@ -74,7 +84,7 @@ async def _serve(app: App, settings: ProcessSettings, on_ready: Callable[[list[s
         on_ready(await server.grpc.start() if server.grpc else [])
         await server.serve(sockets)
     if server.grpc:
-        logging.shutdown()
+        atexit._run_exitfuncs()  # They flush the logs, and remove what a cancelled load has downloaded.
         os._exit(0)  # `GrpcServer.drain` says why grpcio must not see the end.
 
 
@@ -119,4 +129,18 @@ class _Server(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         others = [] if self.grpc is None else [self.grpc.drain(self._drain_seconds)]
-        await asyncio.gather(super().shutdown(sockets), *others)
+        await asyncio.gather(self._drain_rest(sockets or []), *others)
+
+    async def _drain_rest(self, sockets: list[socket.socket]) -> None:
+        """Closing a port resets the connections that wait to be accepted, whose clients have sent their requests."""
+        waiting = []
+        for listener in sockets:
+            with contextlib.suppress(OSError):  # none is left
+                for _ in range(self.config.backlog):
+                    waiting.append(listener.accept()[0])
+        for server in self.servers:
+            server.close()
+        protocol = functools.partial(HttpProtocol, self.config, self.server_state, {})
+        adopting = [asyncio.get_running_loop().connect_accepted_socket(protocol, each) for each in waiting]
+        await asyncio.gather(*adopting, return_exceptions=True)  # A client may have left already.
+        await super().shutdown(sockets)

@@ -28,6 +28,7 @@ logger = logging.getLogger("aiotf.serving")
 _TICK_SECONDS = 0.1
 _REPORT_SECONDS = 1.0  # how often reports are asked for in any case, and how long one is waited for
 _LONGEST_RETRY_SECONDS = 30
+_CLEAN_UP_SECONDS = 5
 
 
 class _Signal(enum.Enum):
@@ -85,6 +86,11 @@ class Supervisor:
                     self._is_serving = True
                     on_ready()
             return 0
+        except UnavailableError:  # One worker cannot start. The others get a moment to remove their downloads.
+            self._drain()
+            for worker in self._workers:
+                worker.process.join(_CLEAN_UP_SECONDS)
+            raise
         finally:
             for worker in self._workers:
                 worker.process.kill()

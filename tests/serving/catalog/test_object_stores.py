@@ -1,6 +1,7 @@
 """Models in an object store, which is a MinIO server on loopback."""
 
 import contextlib
+import threading
 
 import httpx
 import pytest
@@ -9,7 +10,15 @@ from aiotf import errors
 from aiotf.serving import create_app
 from tests.support import block_until
 from tests.support.s3 import bucket, minio  # noqa: F401
-from tests.support.serving import aiotf_serve, direct_client, factor_of, metric, serving_versions, settle
+from tests.support.serving import (
+    aiotf_serve,
+    direct_client,
+    factor_of,
+    metric,
+    serving_versions,
+    settle,
+    starting_server,
+)
 
 pytestmark = [pytest.mark.anyio, pytest.mark.slow]
 
@@ -94,3 +103,17 @@ def test_workers_follow_a_url(store, models):
         block_until(lambda: httpx.get(f"{url}/versions/2", trust_env=False, timeout=60).is_success)
         process.terminate()
         assert (process.wait(60), "Traceback" in process.stderr.read()) == (0, False)
+
+
+@pytest.mark.posix
+def test_workers_that_are_ended_during_a_download_leave_no_files(store, tmp_path, monkeypatch):
+    (temporary := tmp_path / "temporary").mkdir()
+    monkeypatch.setenv("TMPDIR", str(temporary))
+    store.put("m/1/assets/large", bytes(2 * store.relay.LARGE))
+    is_downloading, has_exited = threading.Event(), threading.Event()
+    store.relay.on_large_reply = lambda: is_downloading.set() or has_exited.wait(120)
+    with starting_server(f"{store.url}/m", "--port=0", "--workers=2") as process:
+        assert is_downloading.wait(120)
+        process.terminate()
+        assert (process.wait(60), process.stderr.read(), list(temporary.iterdir())) == (0, "", [])
+    has_exited.set()

@@ -145,7 +145,7 @@ SPIN = predict_request(
 async def test_health_covers_the_server_and_each_service(models):
     async with clients(create_app({"m": models / "times_two"})) as (_, channel):
         check = health_pb2_grpc.HealthStub(channel).Check
-        for service in "", "tensorflow.serving.PredictionService", "tensorflow.serving.ModelService":
+        for service in "", "tensorflow.serving.PredictionService", "tensorflow.serving.ModelService", "ModelService":
             answer = await check(health_pb2.HealthCheckRequest(service=service))
             assert answer.status == answer.SERVING
         assert await code_of(check(health_pb2.HealthCheckRequest(service="other"))) == "NOT_FOUND"

@@ -98,3 +98,28 @@ async def test_a_connection_that_stalls_outside_a_request_is_closed(monkeypatch,
         writer.write(then)
         with contextlib.suppress(ConnectionError):
             assert await asyncio.wait_for(reader.read(), 30) == b""
+
+
+async def test_a_refused_body_may_take_its_time_and_its_connection_stays_open(monkeypatch):
+    """Most clients read no answer before they have sent all, and a proxy then uses the connection again."""
+    loop, timers = asyncio.get_running_loop(), []
+    call_later = loop.call_later
+
+    def record(delay, *arguments, **keywords):
+        timer = call_later(delay, *arguments, **keywords)
+        if delay in (http_protocol._HEAD_SECONDS, 999):
+            timers.append((delay, timer))
+        return timer
+
+    def running():
+        return [(delay, id(timer)) for delay, timer in timers if not timer.cancelled()]
+
+    monkeypatch.setattr(loop, "call_later", record)
+    async with connected() as (reader, writer):
+        writer.write(b"POST /early HTTP/1.1\r\ncontent-length: %d\r\n\r\n" % (LIMIT + 2))
+        await reader.readuntil(b" 0.")
+        for size, seconds in (1, http_protocol._HEAD_SECONDS), (LIMIT, http_protocol._HEAD_SECONDS), (1, 999):
+            before = running()
+            writer.write(bytes(size))
+            await until(lambda before=before: running() != before)
+            assert [delay for delay, _ in running()] == [seconds]

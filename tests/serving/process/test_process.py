@@ -2,12 +2,15 @@
 
 import collections
 import contextlib
+import http.client
 import os
 import re
 import shutil
 import signal
 import socket
+import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -18,6 +21,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import aiotf
 from tests.support import block_until, run_python
+from tests.support.s3 import Relay
 from tests.support.serving import (
     GRPC_PREDICT,
     aiotf_command,
@@ -277,3 +281,38 @@ def test_a_replaced_worker_serves_the_version_that_the_others_do(deployments, tm
 
 def count_refusals(url):
     return metric(metrics_of(url), "aiotf_failed_reloads_total")
+
+
+@pytest.mark.posix
+@pytest.mark.slow
+def test_sigterm_answers_the_connections_that_wait_to_be_accepted(models):
+    with aiotf_serve(models / "times_two", "--name=m") as (process, url), contextlib.ExitStack() as stack:
+        post(url)
+        process.send_signal(signal.SIGSTOP)  # It stands for a loop that is busy.
+        waiting = [http.client.HTTPConnection("127.0.0.1", httpx.URL(url).port, timeout=60) for _ in range(64)]
+        for connection in waiting:
+            stack.callback(connection.close)
+            connection.request("POST", "/v1/models/m:predict", '{"instances": [[1, 2]]}')
+        process.terminate()
+        time.sleep(0.1)  # uvicorn looks for a signal this often, so it now does that first.
+        process.send_signal(signal.SIGCONT)
+        assert {connection.getresponse().status for connection in waiting} == {200}
+        assert (process.wait(60), process.stderr.read()) == (0, "")
+
+
+@pytest.mark.posix
+@pytest.mark.slow
+def test_sigterm_lets_a_large_grpc_answer_cross_a_slow_link_and_runs_the_exit_handlers(models, tmp_path, monkeypatch):
+    """Those handlers flush logs, and remove the downloads of a load that has not ended."""
+    hook = f"import atexit, os; atexit.register(os.mkdir, {str(tmp_path / 'exited')!r}); import aiotf.__main__"
+    monkeypatch.setattr("tests.support.serving.COMMAND", [sys.executable, "-c", hook])
+    count = {"dtype": "DT_INT32", "tensor_shape": {"dim": [{"size": 1}]}, "int_val": [1_000_000]}
+    with (
+        aiotf_serve(models / "large_outputs", "--name=m", "--grpc-port=0", "--no-warmup") as (process, _),
+        contextlib.closing(Relay(int(next(process.stderr).split(":")[-1]))) as relay,
+        channel_to(f"127.0.0.1:{relay.port}") as channel,
+    ):
+        relay.on_large_reply, relay.reply_bytes_per_second = process.terminate, 3e6
+        request = predict_request({"name": "m", "signature_name": "numbers"}, count=count)
+        call = channel.unary_unary(GRPC_PREDICT).future(request)
+        assert (call.code().name, process.wait(60), (tmp_path / "exited").exists()) == ("OK", 0, True)

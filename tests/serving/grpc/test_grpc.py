@@ -182,10 +182,10 @@ async def test_the_access_log_has_the_code_that_the_client_saw(models, caplog):
 async def test_only_so_many_messages_may_be_arriving(models, monkeypatch):
     monkeypatch.setattr(grpc_server, "_MOST_ARRIVING", 1)
     async with clients(create_app({"m": models / "times_two"})) as (rest, channel):
-        slow = channel.stream_unary(GRPC_PREDICT)()
-        while (code := await code_of(channel.unary_unary(GRPC_PREDICT)(grpc_request("m")))) == "OK":
-            pass  # until the slow call has reached its handler
-        assert code == "UNAVAILABLE"
+        calls = [channel.stream_unary(GRPC_PREDICT)() for _ in range(2)]
+        await until(lambda: any(call.done() for call in calls))  # Either may reach its handler first.
+        slow, refused = sorted(calls, key=lambda call: call.done())
+        assert await code_of(refused) == "UNAVAILABLE"
         assert metric((await rest.get("/metrics")).text, "aiotf_request_seconds_count", status="503") == 1
         await slow.write(grpc_request("m"))
         assert await code_of(slow) == "OK"

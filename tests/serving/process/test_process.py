@@ -312,7 +312,7 @@ def test_sigterm_lets_a_large_grpc_answer_cross_a_slow_link_and_runs_the_exit_ha
         contextlib.closing(Relay(int(next(process.stderr).split(":")[-1]))) as relay,
         channel_to(f"127.0.0.1:{relay.port}") as channel,
     ):
-        relay.on_large_reply, relay.reply_bytes_per_second = process.terminate, 3e6
+        relay.on_large_reply, relay.reply_bytes_per_second = process.terminate, 1.5e6
         request = predict_request({"name": "m", "signature_name": "numbers"}, count=count)
         call = channel.unary_unary(GRPC_PREDICT).future(request)
         assert (call.code().name, process.wait(60), (tmp_path / "exited").exists()) == ("OK", 0, True)

@@ -14,6 +14,7 @@ from urllib.parse import quote
 
 from aiotf import Batching
 from aiotf._cli import flag_types, opening, tf_serving_flags
+from aiotf._model.warmup import auto_with_repeats
 from aiotf._util.cpus import usable_cpus
 from aiotf._util.extras import needs_extra
 from aiotf._util.terminal import one_line
@@ -52,6 +53,7 @@ def run(flags: argparse.Namespace) -> int:
     with needs_extra("serve", "Serving"):
         importlib.import_module("uvicorn")
         from aiotf.serving import create_app
+        from aiotf.serving._catalog.config_files import read_metrics_path
         from aiotf.serving._process import ports
         from aiotf.serving._process.server import ProcessSettings, serve
         from aiotf.serving._process.workers import Supervisor
@@ -78,6 +80,7 @@ def run(flags: argparse.Namespace) -> int:
             is_worker=has_workers,
             longest_timeout=max(flags.timeout, flags.grpc_timeout),
             access_log=flags.access_log,
+            metrics_path=read_metrics_path(file) if (file := flags.tf_monitoring_config_file) else None,
             config_poll_interval=flags.config_poll_interval,
             waits_for_models=flags.waits_for_models,
         )
@@ -150,6 +153,8 @@ def _app_options(flags: argparse.Namespace) -> dict[str, Any]:
     options["config"] = tf_serving_flags.session_config(flags, threads)
     if flags.no_warmup:
         options["warmup"] = None
+    elif (times := flags.tf_num_request_iterations_for_warmup or 0) > 1:
+        options["warmup"] = auto_with_repeats(times)
     same_name = ("model_config_file", "timeout", "poll_interval", "max_body_bytes", "max_buffered_bytes")
     return options | {name: getattr(flags, name) for name in same_name}
 

@@ -8,7 +8,6 @@ from typing import Any
 
 from aiotf import Config
 from aiotf._cli import flag_types
-from aiotf._util.schemas import message_classes
 from aiotf.errors import InvalidArgumentError
 
 logger = logging.getLogger("aiotf.serving")
@@ -32,6 +31,7 @@ _WITH_EFFECT: dict[str, Any] = {
     "file_system_poll_wait_seconds": _whole,
     "saved_model_tags": str,
     "enable_model_warmup": _truth,
+    "num_request_iterations_for_warmup": _whole,
     "enable_batching": _truth,
     "batching_parameters_file": str,
     "rest_api_port": flag_types.number(int, 0, 65535, "a port from 0 to 65535"),
@@ -42,6 +42,8 @@ _WITH_EFFECT: dict[str, Any] = {
     "enable_serialization_as_tensor_content": _truth,
     "ssl_config_file": str,
     "use_alts_credentials": _truth,
+    "monitoring_config_file": str,
+    "tensorflow_session_config_file": str,
     "tensorflow_session_parallelism": _whole,
     "tensorflow_intra_op_parallelism": _whole,
     "tensorflow_inter_op_parallelism": _whole,
@@ -51,11 +53,9 @@ _WITH_EFFECT: dict[str, Any] = {
 _WITHOUT_EFFECT = {
     "Requests are handled on one thread of each of the --workers.": "rest_api_num_threads grpc_max_threads",
     "A version that fails is tried again when its files change.": "max_num_load_retries load_retry_interval_micros",
-    "Metrics are always at /metrics and /monitoring/prometheus/metrics.": "monitoring_config_file",
     "Responses have no CORS headers.": "rest_api_enable_cors_support?",
-    "Each recorded request is run once.": "num_request_iterations_for_warmup",
     "See --precision.": "mixed_precision",
-    "See the flags for threads, tags and batching.": "platform_config_file tensorflow_session_config_file",
+    "See --tensorflow_session_config_file, and the flags for tags and batching.": "platform_config_file",
     "": """allow_version_labels_for_unavailable_models? enable_per_model_batching_parameters? enable_profiler?
         enable_signature_method_name_check? flush_filesystem_caches? num_load_threads num_unload_threads
         num_tflite_interpreters_per_pool num_tflite_pools prefer_tflite_model? skip_initialize_tpu?
@@ -102,7 +102,9 @@ def translate(flags: argparse.Namespace) -> None:
 
 
 def session_config(flags: argparse.Namespace, intra_op_threads: int) -> Config | bytes | None:
-    """`config=` for loading. `intra_op_threads` holds unless a flag gives that number."""
+    """`config=` for loading. `intra_op_threads` holds unless the session config file or a flag gives that number."""
+    from aiotf.serving._catalog.session_config import ConfigProto, read_session_config  # which needs an extra
+
     both, intra, inter = (
         max(0, getattr(flags, f"tf_tensorflow_{kind}_parallelism") or 0) for kind in ("session", "intra_op", "inter_op")
     )
@@ -111,13 +113,17 @@ def session_config(flags: argparse.Namespace, intra_op_threads: int) -> Config |
     if not intra and not inter:
         intra = inter = both
     config = Config(intra_op_threads=intra or intra_op_threads, inter_op_threads=inter)
-    if fraction := flags.tf_per_process_gpu_memory_fraction:
-        # `Config` lacks this field of a ConfigProto. Two serialized messages, joined, parse as merged.
-        classes = message_classes({"Config": {"gpu_options": (6, "Gpu")}, "Gpu": {"fraction": (1, "double")}})
-        return config.SerializeToString() + bytes(
-            classes("Config")(gpu_options={"fraction": fraction}).SerializeToString()
-        )
-    return None if config == Config() else config
+    file, fraction = flags.tf_tensorflow_session_config_file, flags.tf_per_process_gpu_memory_fraction
+    if not file and not fraction:
+        return None if config == Config() else config
+    # A merge passes over fields that are 0, so a flag overrules the file only if it is given.
+    merged = ConfigProto.FromString(config.SerializeToString())
+    merged.MergeFrom(read_session_config(file) if file else ConfigProto())
+    gpu = {"per_process_gpu_memory_fraction": fraction}
+    merged.MergeFrom(
+        ConfigProto(intra_op_parallelism_threads=intra, inter_op_parallelism_threads=inter, gpu_options=gpu)
+    )
+    return bytes(merged.SerializeToString())
 
 
 def channel_arguments(flags: argparse.Namespace) -> dict[str, int | str]:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from itertools import islice
 from pathlib import Path
 from time import monotonic
-from typing import Any, Final, Literal, TypeAlias
+from typing import Any, Final, Literal, TypeAlias, cast
 
 import numpy as np
 
@@ -29,11 +29,22 @@ _LONGEST_LOOP_MS = 10_000
 _MOST_REQUESTS_AS_SAMPLES = 16
 
 
+class _RepeatedAuto(str):
+    times: int
+
+
+def auto_with_repeats(times: int) -> str:
+    """A `warmup=` that equals "auto", and runs each recorded request `times` times."""
+    warmup = _RepeatedAuto(AUTO)
+    warmup.times = times
+    return warmup
+
+
 def require_warmup(warmup: Any) -> Warmup:
     if warmup is None:
         return []
     if isinstance(warmup, str) and warmup == AUTO:
-        return AUTO
+        return cast(Warmup, warmup)
     if isinstance(warmup, (Mapping, np.ndarray)) or is_table(warmup):
         return [warmup]
     if not isinstance(warmup, (list, tuple)):
@@ -52,12 +63,12 @@ def warm_up(
     runnable: list[str],
 ) -> None:
     """`folder` and `files` are as in `Opened`. `find` gives the endpoint of each signature in `runnable`."""
-    start = monotonic()
+    start, times = monotonic(), warmup.times if isinstance(warmup, _RepeatedAuto) else 1
     if warmup != AUTO:
         samples = [sample if _names_signature(sample) else (None, sample) for sample in warmup]
         count = _run_samples(job, samples, find, f"The warm-up of {folder} failed.")
         what = count and f"the given samples ({count})"
-    elif files and (count := _replay(job, files / REQUESTS_FILE, folder / REQUESTS_FILE, find)):
+    elif files and (count := _replay(job, files / REQUESTS_FILE, folder / REQUESTS_FILE, find, times)):
         what = f"its recorded requests ({count})"
     else:
         names = [name for name in runnable if _run_made_input(job, find(name), folder)]
@@ -101,11 +112,11 @@ def _names_signature(sample: Any) -> bool:
     return isinstance(sample, tuple) and len(sample) == 2 and isinstance(sample[0], str)
 
 
-def _replay(job: Job, file: Path, known_as: Path, find: Callable[[Any], SignatureEndpoint]) -> int:
+def _replay(job: Job, file: Path, known_as: Path, find: Callable[[Any], SignatureEndpoint], times: int) -> int:
     if not os.path.lexists(file):
         return 0
     failure = f"The warm-up from {known_as} failed: mend or remove that file, or turn the warm-up off."
-    return _run_samples(job, recorded_requests(file), find, failure)
+    return _run_samples(job, (request for request in recorded_requests(file) for _ in range(times)), find, failure)
 
 
 def _run_samples(job: Job, samples: Any, find: Callable[[Any], SignatureEndpoint], failure: str) -> int:

@@ -15,7 +15,8 @@ def message_classes(schema: Schema, enums: Mapping[str, Mapping[str, int]] | Non
     """A function from a message's name to its class. Each schema gets a descriptor pool of its own."""
     file = descriptor_pb2.FileDescriptorProto(name="aiotf.proto", syntax="proto3")
     for enum_name, values in (enums or {}).items():
-        enum = file.enum_type.add(name=enum_name)
+        # Each in a message of its own, since enums that stand side by side cannot both have a value of one name.
+        enum = file.message_type.add(name=enum_name).enum_type.add(name=enum_name)
         for name, number in values.items():
             enum.value.add(name=name, number=number)
     for message_name, fields in schema.items():
@@ -46,6 +47,6 @@ def _add_field(schema: Schema, message: descriptor_pb2.DescriptorProto, name: st
         field.type, field.type_name = _Field.TYPE_MESSAGE, f".{message.name}.{entry.name}"
     elif type_name[0].isupper():
         field.type = _Field.TYPE_MESSAGE if type_name in schema else _Field.TYPE_ENUM
-        field.type_name = f".{type_name}"
+        field.type_name = f".{type_name}" if type_name in schema else f".{type_name}.{type_name}"
     else:
         field.type = getattr(_Field, f"TYPE_{type_name.upper()}")

@@ -45,6 +45,8 @@ _FAMILIES: dict[str, tuple[Callable[..., Metric], str]] = {
 class Metrics:
     """The numbers of one app. `samples` may be called from any thread."""
 
+    extra_path: str | None = None  # where REST serves them beside its usual paths
+
     def __init__(self, highest_versions: Callable[[], Mapping[str, int]]) -> None:
         self._highest_versions = highest_versions
         self._histograms: Samples = defaultdict(lambda: [0.0] * (len(_SECONDS) + 2))

@@ -1,4 +1,4 @@
-"""Reads TF Serving's model config, batching parameters and SSL config, which are protocol buffers in text form."""
+"""Reads TF Serving's configs of models, batching, monitoring and SSL, which are protocol buffers in text form."""
 
 import logging
 import os
@@ -50,6 +50,8 @@ _FIELDS = {
     "All": {},
     "Specific": {"versions": "repeated int64"},
     "LoggingConfig": {},  # whose fields `_without_logging_fields` takes out
+    "MonitoringConfig": {"prometheus_config": "PrometheusConfig"},
+    "PrometheusConfig": {"enable": "bool", "path": "string"},
     "SSLConfig": {"server_key": "bytes", "server_cert": "bytes", "custom_ca": "bytes", "client_verify": "bool"},
     "BatchingParameters": {
         "max_batch_size": "Int64Value",
@@ -80,7 +82,7 @@ class ConfigFile:
     @classmethod
     def read(cls, path: str | os.PathLike[str]) -> "ConfigFile":
         absolute_path = require_local("model_config_file", path)
-        return cls(str(absolute_path), _read_text(absolute_path))
+        return cls(str(absolute_path), read_text(absolute_path))
 
     def models(self) -> dict[str, ModelConfig]:
         """A relative `base_path` starts from the file's folder."""
@@ -107,7 +109,7 @@ class ConfigFile:
 
 
 def read_batching(path: str | os.PathLike[str]) -> Batching:
-    message = _parse(_read_text(require_local("batching_parameters_file", path)), path, "BatchingParameters")
+    message = _parse(read_text(require_local("batching_parameters_file", path)), path, "BatchingParameters")
     size = message.max_batch_size.value if message.HasField("max_batch_size") else DEFAULT_BATCH_SIZE
     if message.enable_large_batch_splitting.value and message.HasField("max_execution_batch_size"):
         size = message.max_execution_batch_size.value
@@ -121,6 +123,15 @@ def read_batching(path: str | os.PathLike[str]) -> Batching:
     return batching
 
 
+def read_metrics_path(path: str) -> str | None:
+    """Where a monitoring config puts the metrics, if it names a place."""
+    config = _parse(read_text(require_local("--monitoring_config_file", path)), path, "MonitoringConfig")
+    if not config.prometheus_config.enable:
+        logger.warning("%s does not enable metrics, but aiotf always serves them, at /metrics.", path)
+        return None
+    return config.prometheus_config.path or None
+
+
 class Tls(NamedTuple):
     """The fields of TF Serving's SSLConfig. The first three are PEM text."""
 
@@ -132,7 +143,7 @@ class Tls(NamedTuple):
 
 def read_tls(path: str) -> Tls:
     try:
-        message = text_format.Parse(_read_text(require_local("--ssl_config_file", path)), _message_class("SSLConfig")())
+        message = text_format.Parse(read_text(require_local("--ssl_config_file", path)), _message_class("SSLConfig")())
     except text_format.ParseError as error:  # Its message would quote the line, which may hold the private key.
         raise InvalidArgumentError(f"{path} is not an SSLConfig in text form: see line {error.GetLine()}.") from None
     if not (message.server_key and message.server_cert) or (message.client_verify and not message.custom_ca):
@@ -159,7 +170,7 @@ def _without_logging_fields(text: str) -> str:
     return _TOKEN.sub(keep, text)
 
 
-def _read_text(path: Path) -> str:
+def read_text(path: Path) -> str:
     try:
         return read_file(path).decode("utf-8-sig")
     except UnicodeDecodeError as error:

@@ -48,6 +48,7 @@ class ProcessSettings:
     is_worker: bool
     longest_timeout: float
     access_log: bool
+    metrics_path: str | None
     config_poll_interval: float
     # Whether a start that finds no model at all waits for one, as TF Serving's does, and does not fail.
     waits_for_models: bool
@@ -66,6 +67,7 @@ def serve(app: App, settings: ProcessSettings, on_ready: Callable[[list[str]], N
 async def _serve(app: App, settings: ProcessSettings, on_ready: Callable[[list[str]], None]) -> None:
     server = _Server(app, settings)
     app._catalog.waits_for_models = settings.waits_for_models
+    app._catalog.metrics.extra_path = settings.metrics_path
     if settings.is_worker:
         # By default SIGTERM would kill a worker that is still loading, and leave its downloads on the disk.
         task, loop = asyncio.current_task(), asyncio.get_running_loop()

@@ -25,7 +25,7 @@ async def handle(catalog: Catalog, limits: Limits, scope: Message, receive: Rece
     headers: Sequence[Header] = _JSON
     claim = Claim(limits)
     try:
-        route = find_route(scope["method"], scope["path"], scope.get("root_path", ""))
+        route = find_route(scope["method"], scope["path"], scope.get("root_path", ""), catalog.metrics.extra_path)
         if route.action in RUNS:
             catalog.find(route.model)  # so that no body is read for nothing
             body = await _run(catalog, route, await read_body(scope, receive, claim), claim, receive)

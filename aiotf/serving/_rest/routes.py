@@ -25,10 +25,10 @@ class Route(NamedTuple):
 
 
 @functools.lru_cache(maxsize=128)
-def find_route(method: str, path: str, root: str) -> Route:
+def find_route(method: str, path: str, root: str, metrics_path: str | None) -> Route:
     """`root` is the mount point. Servers differ in whether `path` includes it, and in the slashes between the two."""
     below = [path.removeprefix(prefix) for prefix in (root, root.rstrip("/"), "")]
-    route = next(filter(None, map(_match, below)), None)
+    route = next(filter(None, map(_match, below)), Route("metrics") if path == metrics_path else None)
     if route is None:
         raise HttpError(
             404, f"There is nothing at {brief(path)}. Use /v1/models/NAME[/versions/N or /labels/L]:predict."

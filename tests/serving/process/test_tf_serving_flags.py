@@ -16,6 +16,7 @@ from aiotf._cli import serve, tf_serving_flags
 from aiotf._cli.arguments import parse_arguments
 from aiotf._formats.serving_messages import message_class
 from aiotf.serving._process import ports
+from tests.support import run_python
 from tests.support.serving import GRPC_PREDICT, free_ports, grpc_request, log_until, starting_server
 
 # What the Docker image's entry point puts before a container's own arguments.
@@ -55,8 +56,8 @@ def settings_of(monkeypatch):
         ("m --tensorflow_session_parallelism=3", {"config": aiotf.Config(intra_op_threads=3, inter_op_threads=3)}),
         ("m --tensorflow_intra_op_parallelism=7 --workers=2", {"config": aiotf.Config(intra_op_threads=7)}),
         ("m --tensorflow_inter_op_parallelism=2", {"config": aiotf.Config(inter_op_threads=2)}),
-        # A ConfigProto with allow_soft_placement, and gpu_options with the double 0.5 as its field 1.
-        ("m --per_process_gpu_memory_fraction=0.5", {"config": bytes.fromhex("3801 3209 09 000000000000e03f")}),
+        # A ConfigProto: gpu_options with the double 0.5 as its field 1, and allow_soft_placement.
+        ("m --per_process_gpu_memory_fraction=0.5", {"config": bytes.fromhex("3209 09 000000000000e03f 3801")}),
         ("m --grpc_channel_arguments=a.b=20,c=d", {"channel": {"a.b": 20, "c": "d"}}),
     ],
 )
@@ -90,6 +91,53 @@ def test_a_flag_without_effect_gets_a_warning(settings_of, caplog):
     ]
     settings_of(DOCKER)
     assert "add --host=0.0.0.0" in caplog.messages[-1]
+
+
+def test_a_session_config_file_yields_to_flags_and_names_what_it_cannot_use(settings_of, tmp_path, caplog):
+    (file := tmp_path / "session").write_text("""
+        intra_op_parallelism_threads: 5  inter_op_parallelism_threads: 6
+        rpc_options { compression_level: 1 }
+        gpu_options { allow_growth: true }""")
+    line = f"m --workers=2 --tensorflow_session_config_file={file} --tensorflow_inter_op_parallelism=2"
+    expected = aiotf.Config(intra_op_threads=5, inter_op_threads=2, gpu_memory_growth=True)
+    assert settings_of(line)["config"] == expected.SerializeToString()
+    assert 'no field named "rpc_options"' in caplog.text
+    file.write_text("intra_op_parallelism_threads: many")
+    with pytest.raises(aiotf.errors.InvalidArgumentError, match="not a ConfigProto"):
+        settings_of(line)
+
+
+@pytest.mark.slow
+def test_the_fields_of_a_session_config_have_tensorflows_numbers():
+    run_python("""
+        from tensorflow.core.protobuf.config_pb2 import ConfigProto as Theirs
+        from aiotf.serving._catalog.session_config import ConfigProto as Ours
+
+        def compare(ours, theirs):
+            for field in ours.fields:
+                other = theirs.fields_by_name[field.name]
+                assert (field.number, field.type) == (other.number, other.type), field.name
+                if field.message_type:
+                    compare(field.message_type, other.message_type)
+                for value in field.enum_type.values if field.enum_type else ():
+                    assert value.number == other.enum_type.values_by_name[value.name].number, value.name
+
+        compare(Ours.DESCRIPTOR, Theirs.DESCRIPTOR)
+    """)
+
+
+@pytest.mark.posix
+@pytest.mark.slow
+def test_the_monitoring_path_and_the_warm_up_iterations_reach_the_workers(awkward, tmp_path):
+    (tmp_path / "monitoring").write_text('prometheus_config: { enable: true, path: "/scrape" }')
+    (tmp_path / "session").write_text("graph_options { rewrite_options { remapping: OFF } }")
+    flags = f"--monitoring_config_file={tmp_path}/monitoring", f"--tensorflow_session_config_file={tmp_path}/session"
+    flags += "--num_request_iterations_for_warmup=2", "--workers=2", "--port=0"
+    with starting_server(awkward / "recorded", *flags) as process:
+        url = httpx.URL(log_until(process, "Serving http").split()[-1])
+        assert "aiotf_model_version" in httpx.get(url.join("/scrape"), trust_env=False, timeout=60).text
+        answer = httpx.post(f"{url}:predict", json={"inputs": [0]}, trust_env=False, timeout=60)
+        assert answer.json() == {"outputs": 2 * 21_111}  # The model adds up all that it is sent.
 
 
 def test_workers_are_refused_on_windows(monkeypatch):

@@ -31,10 +31,6 @@ _OTHER_FORMATS = {
     ".pbtxt": "in text format, and only the binary one is read. Save it with as_text=False.",
     ".tflite": "a TensorFlow Lite model, which needs that runtime.",
 }
-# The names that TF1 gives to the nodes of gradients, optimizers, savers and variables' initializers.
-_TRAINING = re.compile(
-    r"^(save|gradients|Adam|Momentum|RMSProp|GradientDescent)(_\d+)?/|/(Initializer|IsInitialized|Read)/"
-)
 _ONLY_VARIABLES = (
     "a checkpoint with no .meta file, so it holds variables but no graph. Build the model in TensorFlow, restore it "
     "and export it, or call Session.restore on a graph that has those variables."
@@ -141,29 +137,43 @@ def _what_file_is(file: Path) -> str:
 def _as_checkpoint(path: Path) -> str:
     """What to say of it if it is a checkpoint's prefix, or one of its files."""
     if (meta_file := meta_file_for(path)) and is_file(meta_file):
-        return _as_graph("a TF1 checkpoint, which names no inputs or outputs", read_meta_file(meta_file).graph_def)
+        nodes = parse_graph_def(read_meta_file(meta_file).graph_def, str(meta_file))[1]
+        return (
+            f"a TF1 checkpoint, which names no inputs or outputs. {_FROM_GRAPH} Its placeholders: "
+            f"{_placeholders(nodes)}. Its likely outputs: {listing(_likely_outputs(nodes))}."
+        )
     return _ONLY_VARIABLES if is_file(with_ending(prefix_of(path), ".index")) else ""
 
 
 def _as_frozen_graph(data: bytes) -> str:
-    return _as_graph("a GraphDef, such as a frozen graph", data)
-
-
-def _as_graph(kind: str, graph_def: bytes) -> str:
-    """How to open it, with the likely inputs and outputs. Empty if it is no GraphDef."""
+    """How to open it, or nothing if it is no GraphDef."""
     try:
-        _, nodes = parse_graph_def(graph_def, "the file")
+        _, nodes = parse_graph_def(data, "the file")
     except InvalidArgumentError:
         return ""
-    # Without the nodes that train and save, those that nothing takes are the model's results.
-    nodes = [node for node in nodes if not (_TRAINING.search(node.name) or node.op == "NoOp" or kinds.writes(node.op))]
     used = {node_of(source) for node in nodes for source in node.input}
-    inputs = [f"{node.name}:0" for node in nodes if node.op in ("Placeholder", "PlaceholderWithDefault")]
-    ends = [node.name for node in nodes if node.name not in used and node.input and not _is_read(node)]
-    found = f"Its placeholders: {listing(inputs)}. Its last operations: {listing(ends)}."
-    return f"{kind}. {_FROM_GRAPH} {found}" if nodes else ""
+    ends = [node.name for node in nodes if node.name not in used and node.input]
+    found = f"Its placeholders: {_placeholders(nodes)}. Its last operations: {listing(ends)}."
+    return f"a GraphDef, such as a frozen graph. {_FROM_GRAPH} {found}" if nodes else ""
 
 
-def _is_read(node: Any) -> bool:
-    """TF1 gives each variable such a node, whether or not anything uses its value."""
-    return bool(node.op == "Identity" and node.name.endswith("/read"))
+def _placeholders(nodes: list[Any]) -> str:
+    return listing(f"{node.name}:0" for node in nodes if node.op.startswith("Placeholder") and not _is_training(node))
+
+
+def _likely_outputs(nodes: list[Any]) -> list[str]:
+    """Last first. A training graph ends in updates, so these are the tensors that its author named, and activations."""
+    fed = {node.name for node in nodes if node.op.startswith("Placeholder") and not _is_training(node)}
+    likely = []
+    for node in nodes:  # TF1 writes each node after its inputs
+        if not _is_training(node) and any(node_of(source) in fed for source in node.input):
+            fed.add(node.name)
+            name = node.name.rpartition("/")[2].rstrip("0123456789_")
+            is_named = "/" not in node.name and name.lower() != node.op.lower().removesuffix("v2")
+            if is_named or node.op in ("Softmax", "Sigmoid", "ArgMax", "BiasAdd"):
+                likely.append(node.name)
+    return likely[::-1]
+
+
+def _is_training(node: Any) -> bool:
+    return node.op == "NoOp" or kinds.writes(node.op) or re.match(r"(save|gradients)(_\d+)?/", node.name) is not None

@@ -60,10 +60,13 @@ def find_state(graph: Graph) -> list[StateNode]:
     operations = list(graph)
     restored = _restored_by_own_saver(operations)
     nodes = [(_node(operation), False) for operation in operations if is_state(operation.type)]
+    # A TF2 model keeps each asset's path in a variable. It is set at each load, and would be wrong at the next one.
+    path_feeds = [operation for operation in operations if operation.name.startswith("asset_path_initializer")]
+    passed_over = {ANONYMOUS_NAME.decode(), *written_by(op for op in operations if _takes(op, path_feeds))}
     found: dict[str, StateNode] = {}
     for node, in_function in *nodes, *((node, True) for node in _variables_in_functions(graph)):
         storage = storage_of(node)
-        if storage not in found and storage != ANONYMOUS_NAME.decode():
+        if storage not in found and storage not in passed_over:
             own = restored.get(storage, [])
             if node.op in kinds.VARIABLES:
                 # In a graph from before TensorFlow 1.0, a reference variable's attribute gives () for an unknown shape.
@@ -139,6 +142,10 @@ def _variables_in_functions(graph: Graph) -> Iterator[Any]:
         if b"VarHandleOp" in data and not is_hidden(name):
             nodes = protos.FunctionDef.FromString(data).node_def
             yield from (node for node in nodes if node.op == "VarHandleOp" and node.attr["shared_name"].s)
+
+
+def _takes(operation: Operation, sources: list[Operation]) -> bool:
+    return operation.type == "AssignVariableOp" and operation.inputs[1].op in sources
 
 
 def _source(tensor: Output) -> Output:

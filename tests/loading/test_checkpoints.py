@@ -51,7 +51,7 @@ async def test_what_is_wrong_with_the_files_is_named(trained, tmp_path):
     folder = shutil.copytree(trained / "resource", tmp_path / "run")
     for path in folder, folder / "model.ckpt-3", folder / "model.ckpt-3.meta":
         (folder / "graph.pb").unlink(missing_ok=True)
-        with pytest.raises(aiotf.Error, match=r"TF1 checkpoint.*from_graph.*'x:0', 'keep_prob:0'.*operations:.*'id'"):
+        with pytest.raises(aiotf.Error, match=r"TF1 checkpoint.*from_graph.*'x:0', 'keep_prob:0'.*outputs:.*'id', 'y'"):
             await aiotf.Model.load(path)
     with pytest.raises(errors.InvalidArgumentError, match=r"one of its checkpoints: 'model\.ckpt-3\.meta'"):
         await aiotf.Model.from_graph(folder, **NAMES)

@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import shutil
 
 import numpy as np
 import pytest
@@ -150,3 +151,15 @@ async def test_a_save_waits_for_a_step_but_lets_through_what_that_step_waits_for
         assert await save.outcome() is None
         await other.restore(tmp_path / "later")
         assert await other.run([taken, given]) == [3, 3]
+
+
+async def test_a_checkpoint_does_not_carry_the_paths_of_assets_to_another_copy(trained, tmp_path):
+    first = shutil.copytree(trained / "learner", tmp_path / "first")
+    async with await aiotf.Model.load(first) as model:
+        await model.predict(3, signature="step")
+        await model.session.save(tmp_path / "state")
+    shutil.rmtree(first)
+    async with await aiotf.Model.load(trained / "learner") as model:
+        await model.session.restore(tmp_path / "state")
+        outputs = await model.predict(["a"])
+    assert (outputs["first"], outputs["file"]) == (3, b"a\nb\n")

@@ -11,10 +11,16 @@ import pytest
 
 import aiotf
 from aiotf import errors
-from tests.model.test_map import asynchronous
 from tests.support import ROOT, until
 
 pytestmark = pytest.mark.anyio
+
+
+async def asynchronous(values):
+    """It never waits while it holds a value, or a cancellation would lose that one here."""
+    for value in values:
+        yield value
+        await anyio.lowlevel.checkpoint()
 
 
 @pytest.fixture(params=[iter, asynchronous], ids=["sync", "async"])
@@ -66,6 +72,7 @@ async def test_a_consumer_that_leaves_can_put_back_all_that_was_read(doubler):
             send.send_nowait(message)
         async with doubler.map(queue, inputs=lambda message: [message["id"]]) as results:
             message, outputs = await anext(results)
+            await until(lambda: queue.statistics().current_buffer_used < 900)
         assert (message is messages[0], outputs["y"]) == (True, 0)
         left = [queue.receive_nowait() for _ in range(queue.statistics().current_buffer_used)]
     assert results.unanswered

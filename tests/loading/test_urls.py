@@ -193,6 +193,7 @@ def gcs(monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:You are using a.* Python version:FutureWarning")  # from gcsfs, on Python 3.10
 async def test_gs_urls_load_and_no_name_leads_out_of_the_download(gcs, awkward, temporary, tmp_path):
     for file in (awkward / "plain").rglob("*"):
         if file.is_file():

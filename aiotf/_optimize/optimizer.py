@@ -21,6 +21,7 @@ from aiotf._optimize.pipeline import BEFORE_FREEZING, FLATTENING, FOLDING
 from aiotf._optimize.plan import OptimizedPlan
 from aiotf._optimize.reading import read_draft
 from aiotf._optimize.rules import PassFailed, run_passes
+from aiotf._optimize.seeds import Seeds
 from aiotf._optimize.threads import ThreadChooser, has_small_layers, may_copy
 from aiotf._optimize.trials import Offer, faster_offers, offers_for_one_thread, trials_for
 from aiotf._optimize.twins import fingerprint
@@ -76,6 +77,7 @@ class Optimizer:
         self._no_bfloat16 = ""
         self._budget = Budget(job)
         self._stored: set[str] = set()
+        self._seeds = Seeds(job, runtime, [])  # of the signature that is being optimized
         self._done: list[str] = []
         self._plain: dict[str, list[str]] = {}  # the names of signatures, by cause
         self._faultless = {_NOTHING_TO_DO}  # causes that are no fault, provided that some other signature is optimized
@@ -142,6 +144,7 @@ class Optimizer:
         # The twins also share the plain plan to fall back on. It is the one that the examples have made warm.
         first = next((twin for twin in twins if twin.has_samples), twins[0])
         plain, examples = first.endpoint.plan, self._examples(first, twins)
+        self._hold_draws(draft, plain, examples[0][0], written)
         is_copyable = may_copy(runtime, draft)
         kernels, tries_one_thread = self._name_kernels(draft, examples[0][0], is_copyable)
         installed = Installed(job, runtime, draft, self._stored)
@@ -209,16 +212,22 @@ class Optimizer:
 
     def _examples(self, first: Subject, twins: list[Subject]) -> list[Example]:
         try:
-            examples = [example for twin in twins for example in twin.given_examples] or [next(first.made_examples)]
+            return [example for twin in twins for example in twin.given_examples] or [next(first.made_examples)]
         except Error as error:
             raise _StaysPlain(f"it needs a sample in warmup= to be checked on ({_first_line(error)})") from None
-        plain = first.endpoint.plan
-        if random_ops := sorted(filter(is_random, plain.traits().op_types)):
-            # A copy of a seeded op would repeat the draws that the original has made, and so pass for exact.
-            feeds, results = examples[0]
-            if any(difference(*pair, "float32") for pair in zip(results, plain.run(self._job, feeds), strict=True)):
+
+    def _hold_draws(self, draft: Draft, plain: RunPlan, feeds: list[Array], written: set[str]) -> None:
+        """Have every run of the check draw the same random numbers. The signature writes no variable but its seeds."""
+        random_ops = sorted(filter(is_random, plain.traits().op_types))
+        handles = [node for node in draft.nodes() if random_ops and node.op == "VarHandleOp" and node.name in written]
+        names = [node.name for node in handles if node.attr("dtype").numpy.kind in "iu"]
+        self._seeds = Seeds(self._job, self._runtime, names)
+        if random_ops:
+            # An op that holds its own state cannot be rewound. If it is seeded, its copy would repeat the draws that
+            # the original has made, and so pass for exact.
+            first, second = (self._seeds.run(plain, feeds) for _ in range(2))
+            if any(difference(*pair, "float32") for pair in zip(first, second, strict=True)):
                 raise _StaysPlain(f"its op {random_ops[0]} makes its answers random, so they cannot be checked")
-        return examples
 
     def _compare(self, fast: RunPlan, examples: list[Example], subject: Subject) -> tuple[float, list[Array]]:
         """The largest difference, and the first feeds that `fast` answered.
@@ -230,11 +239,12 @@ class Optimizer:
         while not answered:
             for feeds, results in examples:
                 try:
-                    answers = fast.run(self._job, feeds)
+                    answers = self._seeds.run(fast, feeds)
                 except Error as error:
                     failure = failure or self._cause(error)
                     continue
                 answered.append(feeds)
+                results = self._seeds.run(subject.endpoint.plan, feeds) if self._seeds else results
                 for name, plain, optimized in zip(subject.outputs, results, answers, strict=True):
                     if (worst := max(worst, difference(plain, optimized, self._precision))) > tolerance:
                         raise _StaysPlain(f"its output {name!r} differed when optimized, by {worst:.1g} of its range")

@@ -1,5 +1,6 @@
 """Runs an optimized signature, and leaves to the plain one every call that it is not proven right for."""
 
+import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +11,8 @@ from aiotf._optimize.threads import ThreadChooser
 from aiotf._session.plan import RunPlan
 from aiotf._values.dtypes import Array, Shape
 from aiotf.errors import DeadlineExceededError, Error
+
+_logger = logging.getLogger("aiotf.optimize")
 
 
 class OptimizedPlan(RunPlan):
@@ -42,6 +45,7 @@ class OptimizedPlan(RunPlan):
             except Error as error:
                 if job.stopped or isinstance(error, DeadlineExceededError):
                     raise
+                _logger.debug("A call fell back to the signature as saved: %.200r", str(error))
         return self.plain.run(job, arrays, *more, **named)
 
 

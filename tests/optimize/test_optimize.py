@@ -104,6 +104,20 @@ async def test_random_answers_cannot_be_checked_even_with_a_seed(log):
     assert "its op RandomUniform makes its answers random" in log()[1]
 
 
+async def test_a_random_layer_whose_seed_is_a_variable_is_optimized_and_goes_on_drawing(log):
+    def build(g, x):
+        handle = g.variable([1, 2], "seed", "int64")
+        seed = g.ReadVariableOp(handle, dtype="int64")
+        moved = g.AssignVariableOp(handle, seed + 1)
+        return dense(g, x + g.StatelessRandomUniform([6], seed, dtype="float32", control_inputs=[moved]))
+
+    async with both(build) as (_, model):
+        assert is_optimized(model), log()
+        first, second = [(await model.predict(normal(4, 6)))["y"] for _ in range(2)]
+    assert log()[0] == "INFO"
+    assert not np.array_equal(first, second)
+
+
 def fussy(g, x):
     return g.Identity(dense(g, x), control_inputs=[g.assertion(x + 100.0)])
 

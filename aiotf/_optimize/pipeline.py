@@ -11,6 +11,7 @@ from aiotf._optimize.passes.hoist_pools import hoist_pools
 from aiotf._optimize.passes.hoist_strides import hoist_strides
 from aiotf._optimize.passes.inline import inline_calls
 from aiotf._optimize.passes.layer_norms import shorten_layer_norms
+from aiotf._optimize.passes.merge_siblings import merge_siblings
 from aiotf._optimize.passes.push_scales import push_scales
 from aiotf._optimize.passes.recurrences import shorten_recurrences
 from aiotf._optimize.passes.simplify import simplify
@@ -39,5 +40,6 @@ FOLDING: list[Pass] = [
     widen_constants,
     fold_padding,
     hoist_strides,
+    merge_siblings,
     keep_groups_unfused,
 ]

@@ -24,7 +24,8 @@ _PRODUCTS = frozenset({"Conv3D", "Conv2DBackpropInput", *KERNELS, *KERNELS.value
 # No element of the result is larger than the largest of the first input.
 _KEEPING = frozenset(
     {"Reshape", "Squeeze", "ExpandDims", "Transpose", "Identity", "EnsureShape", "Pad", "MirrorPad", "StridedSlice"}
-    | {"Slice", "Relu", "Neg", "Abs", "MaxPool", "AvgPool", "ResizeNearestNeighbor", "DepthToSpace", "SpaceToDepth"}
+    | {"Slice", "SplitV", "Relu", "Neg", "Abs", "MaxPool", "AvgPool"}
+    | {"ResizeNearestNeighbor", "DepthToSpace", "SpaceToDepth"}
 )
 _SQUASHING = {"Relu6": 6.0, "Sigmoid": 1.0, "Tanh": 1.0, "Softmax": 1.0, "Erf": 1.0, "Erfc": 2.0}
 _SUMS = frozenset({"AddV2", "Sub", "BiasAdd", "AddN", "Maximum", "Minimum"})
@@ -65,7 +66,7 @@ def check_magnitudes(draft: Draft) -> None:
         else:
             continue
         if bound < _SAFE:  # which a NaN is not, as comes of an infinite bound times 0
-            bounds[node.output] = bound
+            bounds.update(dict.fromkeys(node.outputs, bound))
 
 
 def check_magnitude(draft: Draft, x: Value) -> None:

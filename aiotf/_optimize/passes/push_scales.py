@@ -8,7 +8,7 @@ import numpy as np
 from aiotf._optimize.draft import Draft
 from aiotf._optimize.nodes import Node
 from aiotf._optimize.patterns import matches
-from aiotf._optimize.products import own_weights
+from aiotf._optimize.products import LARGEST_OFFSET, largest_magnitude, own_weights
 from aiotf._optimize.rules import given, require, rule
 
 _NORMALIZED = ("Relu", ("AddV2", ("Mul", "x", "scale"), "offset"))
@@ -28,5 +28,6 @@ def push_scales(draft: Draft, node: Node) -> None:
     require(relu.sole_user and total.sole_user, "the batch norm has other uses")
     require(x.rank == 4 and scale.shape == offset.shape == (x.size(-1),) == weights.shape[2:3], "it is not per channel")
     require(np.all((scale > _SMALLEST_SCALE) & (scale < _LARGEST_SCALE)), "a scale is negative, tiny or huge")
+    require(largest_magnitude(offset) <= LARGEST_OFFSET, "its offset cancels large inputs, which shows their rounding")
     shifted = draft.add("Relu", draft.add("BiasAdd", x, offset / scale))
     draft.replace(node.output, draft.like(node, shifted, weights * scale[:, None]))

@@ -115,7 +115,9 @@ class _Mask:
         """The inverse of `gathered`. A masked step gets `filler`, or with `carries` the last unmasked one if any."""
         add = self._draft.add
         table = add("ConcatV2", add("ExpandDims", filler, 0), steps, 0)
-        flat = add("Reshape", table, add("Pack", -1, size_of(self._draft, table, 2)))
+        # This fails if the states have more rows than the mask, which the loop would have broadcast.
+        height = add("Mul", add("AddV2", self.longest, 1), self._rows)
+        flat = add("Reshape", table, add("Pack", height, size_of(self._draft, table, 2)))
         return add(
             "GatherV2",
             flat,

@@ -14,6 +14,7 @@ def test_the_scale_goes_into_the_weights():
 
 GUARDS = {
     "its offset is not constant": lambda g, x: g.conv(normalized(g, x, offset=g.Sin(g.w(4)))),
+    "cancels large inputs": lambda g, x: g.conv(normalized(g, x + 1e5, g.const([0.3] * 4), g.const([-3e4] * 4))),
     "other uses": lambda g, x: [y := normalized(g, x), g.conv(y)],
     "not per channel": lambda g, x: g.conv(normalized(g, x, g.w(8, 1, low=0.1))),
     "a scale is negative": lambda g, x: g.conv(normalized(g, x, g.const([1, -1, 1, 0]))),

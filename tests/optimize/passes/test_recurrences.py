@@ -199,6 +199,12 @@ def test_what_the_lists_refuse_is_still_refused(layer):
     assert any(outcome.fell_back) and not outcome.fell_back[0]
 
 
+def test_one_masked_row_is_broadcast_over_states_of_several():
+    layer = Layer(masked=True, output=carried, start=lambda g, zeros: g.w(3, UNITS))
+    outcome = assert_rewrites(shorten_recurrences, layer, SEQUENCE, inputs=sequences((5, 3), (5, 1)))
+    assert outcome.fell_back == [False, True]
+
+
 @pytest.mark.anyio
 @pytest.mark.parametrize("layer", [Layer(lstm, 2, only_last=True), Layer(gru, only_last=True)])
 async def test_a_long_sequence_stops(layer, outcomes):

@@ -95,7 +95,7 @@ class Batch(Job):
             self._watched = True
 
     def _stop_when_too_slow(self) -> None:
-        """The row of the caller who left may be what makes the run slow, and that is often why it left."""
+        """Stop a slow run once a caller has left. That caller's row may be the cause, and the rest can run again."""
         while self.state is RUNNING:
             time.sleep(_WATCH_SECONDS)
             with LOCK:

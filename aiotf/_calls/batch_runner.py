@@ -46,7 +46,7 @@ class BatchRunner:
         except BaseException as caught:
             error = caught
         if batch.stopped:
-            # With more patience each time, so that callers who keep leaving cannot keep the rest from an answer.
+            # Each rerun may take twice as long, so that callers who keep leaving cannot keep the rest from an answer.
             self._answer_those_who_stay(batch, key, calls, 2 * patience)
         elif len(calls) > 1 and _may_blame_a_row(error) and self._may_repeat():
             self._answer_in_halves(batch, key, calls, error)
@@ -127,7 +127,7 @@ class BatchRunner:
         return fits or bool(self._independence.writer)
 
     def _size_for(self, rows: int) -> int:
-        """Filling repeats rows, so it is not for a run that writes state."""
+        """The next allowed size. A batch is filled with repeated rows, so one that writes state is not filled."""
         if not self._sizes or self._independence.writer:
             return rows
         return next(size for size in self._sizes if size >= rows)

@@ -58,7 +58,7 @@ class Batcher:
         self._may_hold = bool(settings.max_delay)  # whether a batch that is not full may wait for company
         self._arrivals: OrderedDict[Any, None] = OrderedDict()
         self._groups: dict[Key | None, Group] = {}
-        # Each group once, by the time of its oldest call. A time goes stale when that call leaves, and is then early.
+        # A heap of the groups, by when their oldest calls were made. If such a call has left, its entry is too early.
         self._by_age: list[tuple[float, int, Group]] = []
         self._may_be_full: dict[Key | None, Group] = {}  # kept only if batches may be held
         self._gathering: Batch | None = None

@@ -1,11 +1,9 @@
 """A GraphDef as messages that a pass can look up by name and change."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from aiotf._program.references import Reference, node_of
-from aiotf._util.toposort import needs_first
 from aiotf._values import protos
 
 
@@ -33,14 +31,6 @@ class Program:
         message.library.function.extend(function.SerializeToString() for function in self.functions.values())
         message.versions = self.versions
         return bytes(message.SerializeToString())
-
-    def needed_by(self, roots: Iterable[str], fed: Collection[Reference] = ()) -> list[Any]:
-        """The nodes named and all that they need, given that `fed` is not computed. Inputs precede their consumers."""
-
-        def needs(name: str) -> list[str]:
-            return [node_of(text) for text in self.nodes[name].input if Reference.parse(text) not in fed]
-
-        return [self.nodes[name] for name in needs_first(roots, needs)]
 
     def all_nodes(self) -> Iterator[Any]:
         """The graph's own nodes, and then those of its functions."""

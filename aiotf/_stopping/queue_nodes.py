@@ -28,9 +28,9 @@ PREFIX = f"{STOP_PREFIX}queue/"
 class StopNodes:
     """The queues of a graph, and the run that sends tokens to them from outside."""
 
-    # Fed to a stoppable run and to the control run alike.
+    # The number of a queue, which a stoppable run and the control run are both fed.
     slot: Output
-    # A stoppable run's own queue, its token for success, and the division.
+    # A stoppable run's own queue, the token 1 that it sends on success, and the division that watches the queue.
     queue: Output
     one: Output
     watch: Operation

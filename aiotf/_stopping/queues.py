@@ -38,7 +38,7 @@ class StopQueues:
 
     def run(self, job: Job, run_in_slot: Callable[[Array, OnStop], list[Array]]) -> list[Array]:
         """Make a run that is fed its slot. Stopping the job stops it."""
-        # A cancelled caller resumes before its run has stopped. What it puts next must not go to that run.
+        # A cancelled caller resumes before its run has stopped. If it now enqueues, that run must not take the item.
         for ending, limit in self._stopping.copy().items():
             ending.wait(limit - monotonic())
         try:

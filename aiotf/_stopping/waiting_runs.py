@@ -15,9 +15,9 @@ from aiotf._ops.waiters import Waiters
 
 _T = TypeVar("_T")
 
-# Larger than the difference between two of the interpreter's own ways of making one call.
+# How much deeper each step goes. Python's own ways of making one call differ by fewer bytes of stack than this.
 _STEP_BYTES = 272
-# libffi may put an argument on the stack twice, so this takes up to 1.1 MB of it.
+# libffi may put the padding on the stack twice, so the deepest call takes 1.1 MB of a thread's stack.
 _MOST_STEPS = 2048
 
 _call_without_arguments = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object)(

@@ -7,7 +7,6 @@ import os
 import signal
 import struct
 import subprocess
-import sys
 
 import numpy as np
 import pyarrow as pa
@@ -156,7 +155,7 @@ def test_a_number_past_every_float_is_not_read_as_infinity(command, model):
     assert errors == "aiotf: standard input, line 2: The number -1E+999 is too large for any float.\n"
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="writes to /dev/full")
+@pytest.mark.linux
 @pytest.mark.slow
 def test_a_full_disk_behind_standard_output_gets_one_line(model):
     command, environment = [*COMMAND, "predict", model, "-"], {**child_environment(), "PYTHONUNBUFFERED": ""}
@@ -269,7 +268,7 @@ def test_a_terminal_gets_a_progress_bar(model, tmp_path):
     assert b"100%|" in shown and b"150/150 [" in shown and b"records/s, 0 bad]" in shown
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.linux
 @pytest.mark.skipif(FREE_THREADED, reason="there each thread's heap takes longer than this job to level off")
 @pytest.mark.parametrize(("suffix", "rows"), [(".npz", 8000), (".jsonl", 6000), (".parquet", 20_000)])
 @pytest.mark.slow

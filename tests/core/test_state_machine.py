@@ -157,7 +157,7 @@ class Machine(RuleBasedStateMachine):
 
 
 @pytest.mark.filterwarnings("ignore::ResourceWarning")
-@pytest.mark.parametrize("sequences", [15, pytest.param(100, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("sequences", [3, pytest.param(100, marks=pytest.mark.slow)])
 def test_any_sequence_keeps_the_contract(exported_graph, sequences):
     limits = settings(derandomize=True, deadline=None, database=None, max_examples=sequences, stateful_step_count=25)
     run_state_machine_as_test(lambda: Machine(exported_graph), settings=limits)

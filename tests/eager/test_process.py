@@ -1,7 +1,5 @@
 """What could crash, hang or bloat the process, each in a process of its own."""
 
-import sys
-
 import pytest
 
 from tests.support import ROOT, run_python
@@ -56,6 +54,7 @@ def test_calls_that_crash_the_c_api_do_not(async_mode):
 
 
 @both_modes
+@pytest.mark.slow
 def test_closing_races_with_ops_reads_and_frees_on_other_threads(async_mode):
     source = """
         async def work(ctx, started):
@@ -143,6 +142,8 @@ def test_exiting_in_the_middle_of_an_op(async_mode, work):
 
 
 @both_modes
+@pytest.mark.slow
+@pytest.mark.posix
 def test_a_forked_child_gets_fork_error(async_mode):
     source = """
         ctx = EagerContext(async_mode=ASYNC_MODE)
@@ -166,7 +167,7 @@ def test_a_forked_child_gets_fork_error(async_mode):
     run(source, async_mode, timeout=60)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.linux
 @both_modes
 @pytest.mark.slow
 def test_dropped_variables_and_strings_give_their_memory_back(async_mode):
@@ -191,6 +192,7 @@ def test_dropped_variables_and_strings_give_their_memory_back(async_mode):
     run(source, async_mode)
 
 
+@pytest.mark.slow
 def test_the_example_pipeline_agrees_with_numpy():
     source = f"import runpy; runpy.run_path({str(ROOT / 'examples' / 'eager_pipeline.py')!r}, run_name='__main__')"
     lines = run_python(source).stdout.splitlines()

@@ -6,6 +6,7 @@ A guard is a call of `require` or `given`. Each trial is a fork, so it needs POS
 import ast
 import importlib
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -42,6 +43,7 @@ def tests_of(file):
 def fails_without(file, lines, name, reason):
     if pid := os.fork():
         return os.waitpid(pid, 0)[1] != 0
+    signal.alarm(20)  # Without its guard, a pass may make a loop that never ends.
     guard = getattr(rules, name)
     setattr(module_of(file), name, lambda x, why: x if sys._getframe(1).f_lineno in lines else guard(x, why))
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)

@@ -1,7 +1,6 @@
 """CPU quotas, and memory after a close."""
 
 import platform
-import sys
 
 import pytest
 
@@ -33,7 +32,7 @@ def test_the_tightest_quota_above_the_process_counts(tmp_path, monkeypatch, memb
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.linux
 @pytest.mark.parametrize(
     ("opening", "environment", "pools"),
     [
@@ -58,6 +57,7 @@ def test_tensorflows_pools_follow_the_quota(opening, environment, pools):
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc can be asked to give memory back")
+@pytest.mark.slow
 def test_a_closed_model_gives_its_memory_back():
     source = """
         import asyncio, aiotf

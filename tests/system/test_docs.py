@@ -25,11 +25,13 @@ RUN_BLOCKS = """
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if CODE_BLOCK.search(p.read_text("utf-8"))], ids=lambda p: p.name)
+@pytest.mark.slow
 def test_the_code_runs(page, tmp_path):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     run_python(RUN_BLOCKS, tmp_path, *CODE_BLOCK.findall(page.read_text("utf-8")))
 
 
+@pytest.mark.everywhere
 def test_the_first_example_is_a_whole_script():
     script = CODE_BLOCK.search(PAGES[0].read_text("utf-8"))[1]
     assert re.fullmatch(r"\[\d\]\s+", run_python(f"import os; os.chdir({str(ROOT)!r})\n{script}").stdout)

@@ -24,12 +24,14 @@ def test_loading_is_quiet(onednn, level):
     assert run_python(LOAD, TF_ENABLE_ONEDNN_OPTS=onednn, TF_CPP_MIN_LOG_LEVEL=level).stderr == ""
 
 
+@pytest.mark.slow
 def test_a_user_who_asks_for_notices_gets_it():
     source = "import aiotf; aiotf.Graph()"
     assert "oneDNN" in run_python(source, TF_ENABLE_ONEDNN_OPTS="1", TF_CPP_MIN_LOG_LEVEL="0").stderr
 
 
 @pytest.mark.parametrize("size", [10, 200_000])
+@pytest.mark.slow
 def test_what_other_threads_write_meanwhile_is_kept(size):
     source = f"""{HOLDING}
     def write():
@@ -45,6 +47,7 @@ def test_what_other_threads_write_meanwhile_is_kept(size):
     assert run_python(source).stderr == "direct\n" + "x" * size + "after"
 
 
+@pytest.mark.slow
 def test_the_reason_for_an_abort_is_kept():
     source = f"""{HOLDING}
     with without_load_notice():
@@ -54,11 +57,13 @@ def test_the_reason_for_an_abort_is_kept():
     assert run_python(source, exit_code=-signal.SIGABRT).stderr == "this CPU lacks AVX"
 
 
+@pytest.mark.slow
 def test_the_programs_own_handler_of_aborts_is_put_back():
     assert (
         "Fatal Python error: Aborted" in run_python(f"{LOAD}; import os; os.abort()", exit_code=-signal.SIGABRT).stderr
     )
 
 
+@pytest.mark.slow
 def test_loading_needs_no_standard_error():
     run_python(f"import os; os.close(2); {LOAD}", TF_ENABLE_ONEDNN_OPTS="1")

@@ -35,6 +35,7 @@ MID_RUN = """
 LONG_RUNS = [("loop:0", FOR_EVER), ("dequeue:0", 0), ("chain:0", 4000)]
 
 
+@pytest.mark.everywhere
 def test_import_loads_nothing_native_and_use_never_imports_tensorflow(exports):
     source = """
         import asyncio, sys, aiotf, aiotf.testing
@@ -100,6 +101,8 @@ def test_an_old_library_is_refused():
 
 
 @pytest.mark.parametrize(("fetch", "n"), LONG_RUNS)
+@pytest.mark.slow
+@pytest.mark.everywhere
 def test_exit_in_the_middle_of_a_run(exports, fetch, n):
     source = MID_RUN + "    asyncio.new_event_loop().run_until_complete(start())\n    sys.exit(7)"
     finished = run_python(source, exports / "graph.pb", fetch, n, exit_code=7, timeout=60)
@@ -108,6 +111,7 @@ def test_exit_in_the_middle_of_a_run(exports, fetch, n):
 
 @pytest.mark.parametrize(("fetch", "n"), LONG_RUNS)
 @pytest.mark.slow
+@pytest.mark.posix
 def test_ctrl_c_in_the_middle_of_a_run(exports, fetch, n):
     ending = """
     import signal
@@ -142,6 +146,7 @@ def test_a_destructor_that_is_registered_during_the_exit_is_skipped_too(exports)
     run_python(source, exports / "graph.pb", "chain:0", 4000, exit_code=7, timeout=60)
 
 
+@pytest.mark.slow
 def test_exit_in_the_middle_of_loading_the_library(exports):
     source = """
         import asyncio, sys, aiotf
@@ -153,6 +158,8 @@ def test_exit_in_the_middle_of_loading_the_library(exports):
     run_python(source, exports / "toolbox", exit_code=7)
 
 
+@pytest.mark.slow
+@pytest.mark.posix
 def test_fork_works_before_first_use_and_is_refused_after(exports):
     source = """
         import asyncio, faulthandler, os, signal, sys, aiotf
@@ -187,7 +194,8 @@ def test_fork_works_before_first_use_and_is_refused_after(exports):
     assert lines == ["2.0", "(2.0, 1)", *["ForkError True"] * 5, "None", "3.0"]
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.linux
+@pytest.mark.slow
 def test_a_fork_waits_for_the_thread_that_the_first_graph_starts():
     source = """
         import os, pathlib
@@ -213,7 +221,8 @@ def test_a_fork_waits_for_the_thread_that_the_first_graph_starts():
 
 
 # With oneDNN, TensorFlow's allocator waits 10 s for memory to be freed each time before it gives up.
-@pytest.mark.parametrize("onednn", ["0", pytest.param("1", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("onednn", ["0", "1"])
+@pytest.mark.slow
 def test_impossible_sizes_raise_and_the_session_goes_on(exports, onednn):
     source = """
         import asyncio, gc, resource, sys, aiotf, numpy as np
@@ -246,6 +255,7 @@ def test_impossible_sizes_raise_and_the_session_goes_on(exports, onednn):
     assert lines == [*[exhausted] * 4, *[invalid] * 3, exhausted, "{}"]
 
 
+@pytest.mark.slow
 def test_stops_and_closes_are_quiet_and_touch_no_freed_memory(exports):
     source = """
         import asyncio, sys, aiotf
@@ -266,6 +276,7 @@ def test_stops_and_closes_are_quiet_and_touch_no_freed_memory(exports):
     assert run_python(source, exports / "graph.pb").stderr == ""
 
 
+@pytest.mark.slow
 def test_long_strings_are_freed(exports):
     source = """
         import asyncio, resource, sys, aiotf
@@ -282,11 +293,13 @@ def test_long_strings_are_freed(exports):
     assert after - before < 50  # a leak would be 300 MB
 
 
+@pytest.mark.slow
 def test_the_users_log_level_is_respected(exports):
     source = "import asyncio, sys, aiotf; asyncio.run(aiotf.Model.load(sys.argv[1]))"
     assert "SavedModel" in run_python(source, exports / "adds_1", TF_CPP_MIN_LOG_LEVEL="0").stderr
 
 
+@pytest.mark.slow
 def test_an_update_in_a_graph_takes_its_variables_dtype():
     source = """
         import asyncio, aiotf, numpy as np, pytest

@@ -156,6 +156,7 @@ def test_the_defaults_of_serve(monkeypatch):
     assert (flags.host, flags.port, flags.timeout, flags.max_batch_size) == ("127.0.0.1", 8501, 30, None)
 
 
+@pytest.mark.slow
 def test_the_flags_and_routes_of_serve(tmp_path_factory, tmp_path):
     shutil.copytree(exported_models(tmp_path_factory) / "assorted", tmp_path / "3")
     flags = ["--tags", "serve", "--name", "m", "--host", "127.0.0.1", "--max-batch-size", 2, "--timeout", 60]

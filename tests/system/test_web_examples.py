@@ -51,6 +51,7 @@ def pixels():
         return data["pixels"][:40]
 
 
+@pytest.mark.slow
 def test_fastapi_answers_concurrent_clients_as_the_model_does(pixels):
     async def main(address):
         async with await aiotf.Model.load(ROOT / "examples" / "digits_model") as model:
@@ -77,6 +78,7 @@ def test_the_fastapi_services_own_tests_pass():
     assert finished.returncode == 0 and "10 passed" in finished.stdout, finished.stdout + finished.stderr
 
 
+@pytest.mark.slow
 def test_hypercorn_on_trio_answers_beside_a_run_that_it_then_stops():
     async def main(address):
         async with httpx.AsyncClient(base_url=address, trust_env=False, timeout=60) as client:

@@ -30,6 +30,13 @@ _LIBRARY_FILES: Final = {
 OP_LIBRARY_SUFFIXES: Final = {"darwin": (".so", ".dylib"), "win32": (".so", ".dll")}.get(sys.platform, (".so",))
 # An op library names one of these among the libraries that it needs.
 FRAMEWORK_NAME: Final = b"_pywrap_tensorflow" if IS_WINDOWS else b"libtensorflow_framework"
+# The constructor of tsl::port::ScopedFlushDenormal, and the destructor of its one member. The C API has neither, and
+# Windows's wheel of TensorFlow 2.16 does not export them.
+FLUSH_SYMBOLS: Final = (
+    ("??0ScopedFlushDenormal@port@tsl@@QEAA@XZ", "??1ScopedRestoreFlushDenormalState@port@tsl@@QEAA@XZ")
+    if IS_WINDOWS
+    else ("_ZN3tsl4port19ScopedFlushDenormalC1Ev", "_ZN3tsl4port31ScopedRestoreFlushDenormalStateD1Ev")
+)
 
 
 def library_in(folder: Path, platform: str = sys.platform) -> Path | None:

@@ -9,17 +9,16 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from aiotf._platform import FLUSH_SYMBOLS
 from aiotf.native import load
 
-# The constructor of tsl::port::ScopedFlushDenormal, and the destructor of its one member. The C API has neither.
-_SYMBOLS = "_ZN3tsl4port19ScopedFlushDenormalC1Ev", "_ZN3tsl4port31ScopedRestoreFlushDenormalStateD1Ev"
-SavedState = ctypes.c_char * 8  # that object, which is two booleans
+SavedState = ctypes.c_char * 8  # a tsl::port::ScopedFlushDenormal, which is two booleans
 
 
 @functools.cache
 def flush_and_restore() -> list[Callable[[Any], object]]:
     """Two functions of a `SavedState`: one saves this thread's mode in it and flushes, and one restores the mode."""
     library, prototype = load(), ctypes.PYFUNCTYPE(None, ctypes.c_char_p)
-    if not all(hasattr(library, symbol) for symbol in _SYMBOLS):
+    if not all(hasattr(library, symbol) for symbol in FLUSH_SYMBOLS):
         return [id, id]
-    return [prototype((symbol, library)) for symbol in _SYMBOLS]
+    return [prototype((symbol, library)) for symbol in FLUSH_SYMBOLS]

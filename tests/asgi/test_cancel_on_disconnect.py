@@ -29,7 +29,14 @@ DIGITS = ROOT / "examples" / "digits_model"
 BLANK = [[0] * 64]
 
 
-@pytest.fixture(params=["uvicorn-asyncio", "uvicorn-uvloop", "hypercorn-asyncio", "hypercorn-trio"])
+@pytest.fixture(
+    params=[
+        "uvicorn-asyncio",
+        pytest.param("uvicorn-uvloop", marks=pytest.mark.posix),
+        "hypercorn-asyncio",
+        "hypercorn-trio",
+    ]
+)
 def stack(request):
     return request.param.split("-")
 

@@ -33,6 +33,7 @@ def column(results, name):
     return [result[name].tolist() for result in results]
 
 
+@pytest.mark.everywhere
 async def test_waiting_calls_are_joined_up_to_max_size(load, together):
     model = await load(4)
     results = await together(model.predict, [[[1]], [[2], [3]], [[4], [5]], np.array([[6]], np.int8), [[7]], [[8]]])

@@ -16,7 +16,9 @@ pytestmark = pytest.mark.anyio
 
 ENDLESS = ["loop:0", "loop_v1:0", "loop_in_function:0", "loop_in_kernel:0", "dequeue:0", "call/PartitionedCall"]
 on_asyncio = pytest.mark.parametrize(
-    "anyio_backend", [("asyncio", {}), ("asyncio", {"use_uvloop": True})], ids=["asyncio", "uvloop"]
+    "anyio_backend",
+    [("asyncio", {}), pytest.param(("asyncio", {"use_uvloop": True}), marks=pytest.mark.posix)],
+    ids=["asyncio", "uvloop"],
 )
 
 
@@ -46,6 +48,7 @@ async def test_cancelled_while_queued_it_never_runs(lone_session, one_worker):
     assert await count(lone_session) == 0
 
 
+@pytest.mark.everywhere
 async def test_expired_while_queued_it_never_runs(lone_session, one_worker):
     async with occupied(one_worker):
         with pytest.raises(errors.DeadlineExceededError):
@@ -65,6 +68,7 @@ async def test_cancelled_while_converting_it_resumes_at_once_and_never_runs(lone
 
 
 @pytest.mark.parametrize("fetch", ENDLESS)
+@pytest.mark.everywhere
 async def test_cancelled_while_running_it_stops(lone_session, fetch):
     async with calls() as start:
         for _ in range(3):

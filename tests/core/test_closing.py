@@ -8,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 import anyio
 import pytest
 import trio
-import uvloop
 
 import aiotf
 from aiotf import errors
@@ -162,7 +161,15 @@ async def test_a_models_session_keeps_the_model(exports):
     await session._owner.aclose()
 
 
-RUNNERS = [lambda function: asyncio.run(function()), lambda function: uvloop.run(function()), trio.run]
+def new_uvloop():
+    return pytest.importorskip("uvloop").new_event_loop()
+
+
+RUNNERS = [lambda function: asyncio.run(function()), trio.run]
+if sys.platform != "win32":
+    import uvloop
+
+    RUNNERS.insert(1, lambda function: uvloop.run(function()))
 
 
 @pytest.mark.parametrize("batching", [None, aiotf.Batching()], ids=["plain", "batched"])
@@ -181,7 +188,7 @@ def test_one_model_serves_several_loops_at_once_and_closes_on_another(exports, b
     assert sessions_alive() == 0
 
 
-@pytest.mark.parametrize("new_loop", [asyncio.new_event_loop, uvloop.new_event_loop], ids=["asyncio", "uvloop"])
+@pytest.mark.parametrize("new_loop", [asyncio.new_event_loop, new_uvloop], ids=["asyncio", "uvloop"])
 def test_a_loop_that_closes_with_a_load_in_flight(exports, new_loop):
     value = HeldValue([1])
     loop = new_loop()

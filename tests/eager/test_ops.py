@@ -27,6 +27,7 @@ def answers(tmp_path_factory):
     return op_table.read_answers(run_tensorflow("op_table", tmp_path_factory.mktemp("op_table")))
 
 
+@pytest.mark.everywhere
 async def test_a_handle_resolves_to_its_bytes_and_multiplies(ctx):
     a = await ctx.tensor(MATRIX)
     assert (await a.numpy()).tobytes() == np.array([1, 2, 3, 4], np.float32).tobytes()

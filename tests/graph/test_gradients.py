@@ -20,6 +20,7 @@ def anyio_backend():
     return "asyncio"
 
 
+@pytest.mark.everywhere
 async def test_sums_weights_second_orders_and_what_is_not_connected():
     graph = aiotf.Graph()
     x, unused = graph.placeholder("float32", name="x"), graph.placeholder("float32")

@@ -62,6 +62,7 @@ async def test_a_failing_source_delivers_what_came_before(model, source):
     assert received == [2, 1]
 
 
+@pytest.mark.everywhere
 async def test_leaving_early_stops_the_calls_and_closes_the_source(model):
     closed = []
 

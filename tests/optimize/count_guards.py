@@ -34,8 +34,9 @@ def module_of(file):
 
 def tests_of(file):
     """A module that several passes share is tested through those passes."""
-    if (TESTS / f"test_{file.name}").exists():
-        return [TESTS / f"test_{file.name}"]
+    for folder in TESTS, TESTS.parent:
+        if (folder / f"test_{file.name}").exists():
+            return [folder / f"test_{file.name}"]
     users = [user for user in (ROOT / "aiotf/_optimize").rglob("*.py") if f".{file.stem} import" in user.read_text()]
     return [test for user in sorted(users) if (test := TESTS / f"test_{user.name}").exists()]
 
@@ -64,6 +65,9 @@ if __name__ == "__main__":
     registered_ops()
     importlib.import_module("tests.conftest")
     chosen = [guard for guard in guards() if guard[0].stem in sys.argv[1:] or not sys.argv[1:]]
+    # With every guard in place the tests must pass, or their failing without one would show nothing.
+    for file in {guard[0] for guard in chosen}:
+        assert tests_of(file) and not fails_without(file, (), "require", ""), f"The tests of {file.name} fail anyway."
     missed = [guard for guard in chosen if not fails_without(*guard)]
     for file, lines, _, reason in missed:
         print(f"No test fails without {file.name}:{lines[0]}, {reason}.")

@@ -10,6 +10,7 @@ from aiotf._values import protos
 pytestmark = [pytest.mark.anyio, pytest.mark.parametrize("anyio_backend", ["asyncio"])]
 
 
+@pytest.mark.everywhere
 async def test_a_run_flushes_on_either_thread_and_its_worker_does_not_afterwards(one_worker):
     graph = aiotf.Graph()
     x = graph.placeholder("float32", [2])

@@ -67,6 +67,7 @@ async def give_up(start, function, times=6):
 
 
 @pytest.mark.parametrize("where", ["session", "eager", "stream"])
+@pytest.mark.everywhere
 async def test_a_cancelled_get_takes_no_item(where):
     async with opened(where) as (make, prepare), calls() as start:
         queue = await make("FIFOQueueV2", shapes=[[]], **INTS)

@@ -71,6 +71,7 @@ class Layer:
     mask = staticmethod(lambda g, x: g.Greater(g.Slice(x, [0, 0, 0], [-1, -1, 1]), 0.0))
     start = staticmethod(lambda g, zeros: zeros + g.w(zeros.shape[-1]))
     goes_on = staticmethod(lambda g, t, limit: t < limit)
+    written_to = staticmethod(lambda g, found: found)
     place = staticmethod(lambda g, t: t)
     state = staticmethod(lambda g, mask, new, old: g.SelectV2(g.Tile(mask, [1, 1]), new, old))
     output = staticmethod(lambda g, mask, new, states, zeros: g.SelectV2(mask, new, zeros))
@@ -93,6 +94,7 @@ class Layer:
                 output = self.output(g, mask, new, states, zeros)
             else:
                 output = self.unmasked_output(g, t, states)
+            found = self.written_to(g, found)
             return t + 1, g.TensorListSetItem(found, 0 if self.only_last else self.place(g, t), output), *states
 
         initial = [self.start(g, zeros) for _ in range(self.states)]
@@ -239,6 +241,7 @@ GUARDS = {
     "a state does not have two axes": Layer(lambda g, x, h: [h + g.dense(x, UNITS)], start=lambda g, zeros: g.w(UNITS)),
     "neither a state nor a list of results": Layer(fetches=lambda g, count, found, stacked, states: [stacked, count]),
     "nor a list of results": Layer(reserve=lambda g, shape, room: g.TensorListFromTensor(g.w(9, 1, UNITS), shape)),
+    "is neither a state nor a list": Layer(written_to=lambda g, found: g.TensorListSetItem(found, 0, g.w(1, UNITS))),
     "a list of results is not only stacked": Layer(fetches=lambda g, count, found, *_: g.TensorListLength(found)),
     "it writes its results out of order": Layer(place=lambda g, t: t // 2),
     "a result is the same at every step": Layer(unmasked_output=lambda g, t, states: g.w(1, UNITS)),

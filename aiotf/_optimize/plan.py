@@ -8,7 +8,7 @@ import numpy as np
 
 from aiotf._core.job import Job
 from aiotf._optimize.threads import ThreadChooser
-from aiotf._session.plan import RunPlan
+from aiotf._session.plan import RunOptions, RunPlan
 from aiotf._values.dtypes import Array, Shape
 from aiotf.errors import DeadlineExceededError, Error
 
@@ -34,19 +34,21 @@ class OptimizedPlan(RunPlan):
         are_finite = all(np.isfinite(array).all() for array in arrays if array.dtype.kind == "f")
         return self if are_finite else self.plain
 
-    def run(self, job: Job, arrays: Sequence[Array], *more: Any, **named: Any) -> list[Array]:
+    def run(
+        self, job: Job, arrays: Sequence[Array], options: RunOptions | None = None, keep: frozenset[int] | None = None
+    ) -> list[Array]:
         shapes = [array.shape for array in arrays]
         if shapes == self._last_fitting or all(map(_fits, shapes, self._declared)):
             self._last_fitting = shapes
             try:
-                if self.threads is None or more or named:
-                    return self.fast.run(job, arrays, *more, **named)
-                return self.threads.run(job, arrays)
+                if self.threads is None or options is not None:
+                    return self.fast.run(job, arrays, options, keep)
+                return self.threads.run(job, arrays, keep)
             except Error as error:
                 if job.stopped or isinstance(error, DeadlineExceededError):
                     raise
                 _logger.debug("A call fell back to the signature as saved: %.200r", str(error))
-        return self.plain.run(job, arrays, *more, **named)
+        return self.plain.run(job, arrays, options, keep)
 
 
 def _fits(shape: tuple[int, ...], declared: Shape) -> bool:

@@ -81,17 +81,17 @@ class ThreadChooser:
         self._cpus, self._busy_calls = usable_cpus(), 0
         self._agrees: dict[object, bool] = {}  # by the shapes of the inputs
 
-    def run(self, job: Job, arrays: Sequence[Array]) -> list[Array]:
+    def run(self, job: Job, arrays: Sequence[Array], keep: frozenset[int] | None = None) -> list[Array]:
         copy, pool = self.copy, self.plan.runtime.pool
         if copy is not None and self.is_always_serial(arrays):
-            return copy.run(job, arrays)
+            return copy.run(job, arrays, keep=keep)
         if len(pool.running) - len(pool.blocked) < self._cpus:
-            return self.plan.run(job, arrays)
+            return self.plan.run(job, arrays, keep=keep)
         shapes = tuple(array.shape for array in arrays)
         if copy is not None and self._agrees.get(shapes):
-            return copy.run(job, arrays)
+            return copy.run(job, arrays, keep=keep)
         start = perf_counter()
-        results = self.plan.run(job, arrays)
+        results = self.plan.run(job, arrays, keep=keep)
         if perf_counter() - start >= _LEAST_SECONDS:
             if copy is None:
                 self._count_busy_call(arrays)

@@ -20,6 +20,7 @@ from tests.stopping.test_models import cancel_in_tensorflow
 from tests.stopping.test_models import outcomes as outcomes
 from tests.support import occupied, until
 from tests.support.passes import ANY_IMAGE
+from tests.support.sequences import resident_tensors
 
 pytestmark = pytest.mark.anyio
 SAMPLE, LARGER = normal(1, 8, 8, 4), normal(3, 8, 8, 4)
@@ -55,7 +56,7 @@ def chooser_of(model):
 
 def note_runs(plan):
     runs, run = [], plan.run
-    plan.run = lambda job, arrays: runs.append(len(arrays[0])) or run(job, arrays)
+    plan.run = lambda job, arrays, **named: runs.append(len(arrays[0])) or run(job, arrays, **named)
     return runs
 
 
@@ -85,6 +86,20 @@ async def test_a_copy_that_wins_takes_calls_up_to_the_samples_size(copy_wins, lo
     assert "with each op on one thread" in log()[1]
 
 
+async def test_a_sequence_steps_on_the_copy_with_its_state_left_in_tensors(copy_wins):
+    def recurrent(g, x):
+        return g.Tanh(g.conv(x, weights=g.const(normal(3, 3, 4, 4) / 6)))
+
+    x = normal(1, 64, 64, 4)
+    async with both(recurrent, ANY_IMAGE, warmup=x) as (plain, model), model.sequence({"x": "y"}) as sequence:
+        runs = note_runs(chooser_of(model).copy)
+        await sequence.predict({"x": x})
+        await sequence.predict()
+        assert runs == [1, 1] and list(resident_tensors().values()) == [x.nbytes]
+        expected = await plain.predict((await plain.predict(x))["y"])
+        np.testing.assert_allclose((await sequence.state())["x"], expected["y"], atol=1e-4)
+
+
 async def test_a_copy_that_loses_is_not_used_by_a_lone_caller(copy_wins, monkeypatch, log):
     monkeypatch.setattr(optimizer, "is_faster", lambda *_: False)
     async with both(network, ANY_IMAGE, warmup=SAMPLE) as (plain, model):
@@ -109,7 +124,7 @@ async def test_busy_cpus_get_a_copy_that_is_used_only_if_it_gives_the_same_bits(
             for _ in range(2):
                 await model.predict(SAMPLE)
             await until(lambda: chooser.copy is not None)
-            chooser.copy.run = lambda job, arrays: [alone[0] if agrees else np.nextafter(alone[0], 1e9)]
+            chooser.copy.run = lambda job, arrays, **named: [alone[0] if agrees else np.nextafter(alone[0], 1e9)]
             runs = note_runs(chooser.copy)
             await model.predict(SAMPLE * 0)  # which cannot show the order of a sum
             assert not runs

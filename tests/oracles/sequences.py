@@ -88,6 +88,10 @@ def write_cases(folder, scale, has_all):
     def decode(x, history, mask, memory, memory_mask):
         return masked(x + recall(memory, memory_mask), history, mask)
 
+    def consulting(x, memory):
+        """Its memory is one table for all the rows."""
+        return {"y": x + tf.reduce_sum(memory[:, :, 0])}
+
     def add(x, total):
         total = 0.5 * total + embed(x[:, None])[:, 0, :2]
         return {"y": total[:, 0], "next_total": total}
@@ -99,7 +103,7 @@ def write_cases(folder, scale, has_all):
         return {"length": tf.strings.length(said + text), "next_said": said + text}
 
     usual = [begin, masked, chunks, looping, encode, decode, add]
-    odd = [spanning, smudged, unmasked, windowed, prepending, showing, mixing, sampling, add_chunk, say]
+    odd = [spanning, smudged, unmasked, windowed, prepending, showing, mixing, sampling, consulting, add_chunk, say]
     signatures = {}
     for function in usual + odd * has_all:
         names = function.__code__.co_varnames[: function.__code__.co_argcount]

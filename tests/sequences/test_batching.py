@@ -91,6 +91,40 @@ async def test_a_window_is_found_out_even_late_and_when_rows_are_assumed_indepen
         assert (await short.state())["mask"].shape == (1, 4)
 
 
+async def graph_model(build, shapes, **settings):
+    graph = aiotf.Graph()
+    inputs = {name: graph.placeholder("float32", shape) for name, shape in shapes.items()}
+    return await aiotf.Model.from_graph(graph, inputs=inputs, outputs=build(graph, **inputs), **settings)
+
+
+@on_asyncio
+async def test_padding_that_matters_only_past_some_length_is_found_out_there(caplog):
+    def build(graph, x, past):
+        past = graph.op("ConcatV2", [past, x], 1)
+        length = graph.op("Cast", graph.op("GatherV2", graph.op("Shape", past), 1, 0), DstT="float32")
+        return {"y": graph.op("Sum", past, 1) * graph.op("Maximum", length - 15, 1.0), "next": past}
+
+    shapes, batching = {"x": [None, 1], "past": [None, None]}, aiotf.Batching(pad_values={"past": 0})
+    async with await graph_model(build, shapes, batching=batching) as model:
+        short, long = (model.sequence({"past": "next"}) for _ in range(2))
+        for _ in range(5):
+            await long.predict([[1]])
+        for turn in range(1, 15):
+            outputs, _ = await together(model, [(short, [[1]], None), (long, [[1]], None)])
+            assert outputs["y"] == turn
+        assert model.stats().batch_sizes[2] == 12
+    assert "without padding" in caplog.text and "assume_independent" not in caplog.text
+
+
+@on_asyncio
+async def test_joined_state_is_not_fed_to_an_input_that_is_shared(load):
+    async with await load("odd", batching=aiotf.Batching(shared=["memory"], assume_independent=True)) as model:
+        sequences = [model.sequence(STATE) for _ in range(2)]
+        await together(model, [(sequence, [[1] * 8], "encode") for sequence in sequences])
+        outcomes = await together(model, [(sequence, [1], "consulting") for sequence in sequences])
+        assert [outputs["y"].tolist() for outputs in outcomes] == [[5]] * 2
+
+
 @on_asyncio
 @pytest.mark.slow
 async def test_a_model_that_samples_is_padded_all_the_same(load, caplog):

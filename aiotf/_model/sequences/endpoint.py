@@ -34,7 +34,8 @@ class StepEndpoint(Endpoint):
         self.taken = {name: index for index, name in enumerate(inputs) if name in state}
         self.produced = {name: outputs.index(output) for name, output in state.items() if output in outputs}
         self.returned = {name: position for position, name in enumerate(outputs) if name not in state.values()}
-        self.carried = {name: feed for name, feed in state_feeds.items() if name not in self.produced}
+        feeds = {**state_feeds, **{name: plain.feeds[index] for name, index in self.taken.items()}}
+        self.carried = {name: feed for name, feed in feeds.items() if name not in self.produced}
         self._elsewhere = state.keys() - inputs.keys()
         self._others = {name: spec for name, spec in inputs.items() if name not in state}
         bare = [name for name, spec in self._others.items() if spec.default is None] or list(self._others)

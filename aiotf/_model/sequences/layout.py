@@ -9,7 +9,7 @@ from collections.abc import Hashable, Sequence
 
 import numpy as np
 
-from aiotf._calls.batch_layout import JOINED, PADDED, Key, Layout
+from aiotf._calls.batch_layout import JOINED, PADDED, SHARED, Key, Layout
 from aiotf._calls.batching import Batching
 from aiotf._model.sequences.cohort import Cohort
 from aiotf._model.sequences.endpoint import StepEndpoint
@@ -88,7 +88,7 @@ class StepLayout(Layout):
         joined = []
         for index, (role, _) in enumerate(key):
             parts, name = [arrays[index] for arrays in calls], self._state_names.get(index)
-            whole = None if cohort is None or name is None else cohort.whole(name, parts)
+            whole = None if cohort is None or name is None or role == SHARED else cohort.whole(name, parts)
             if whole is None:
                 is_front_padded = role == PADDED and self.has_lengths
                 is_large_state = role == JOINED and name is not None and parts[0].nbytes >= FEWEST_SHARED_BYTES
@@ -146,9 +146,11 @@ class StepLayout(Layout):
     ) -> Key:
         """The first batch with each such key is checked, so it must not hold a length that changes at every step.
 
-        It holds what could make padding go wrong later in a sequence. One is the amount of padding, in powers of two,
-        since a little may change too little to see. The other is how much each state grew, since a model with a
-        sliding window stops growing, and then drops the padding.
+        It holds what could make padding go wrong later in a sequence:
+
+        - The amount of padding, in powers of two, since a little may change too little to see.
+        - The padded length, in powers of two, since a model may rescale its positions once its cache passes a length.
+        - How much each state grew, since a model with a sliding window stops growing, and then drops the padding.
         """
         growth = {
             index: tuple(np.subtract(results[position].shape, batch[index].shape).tolist())
@@ -162,7 +164,8 @@ class StepLayout(Layout):
                 padding = [
                     (most - least).bit_length() for most, least in zip(batch[index].shape[1:], shortest, strict=True)
                 ]
-                entries[index] = (role, (*padding, growth.get(index) if any(padding) else None))
+                lengths = tuple(size.bit_length() for size in batch[index].shape[1:])
+                entries[index] = (role, (*padding, (lengths, growth.get(index)) if any(padding) else None))
             elif role == JOINED:
                 entries[index] = (role, tuple(size.bit_length() for size in batch[index].shape[1:]))
         return tuple(entries)

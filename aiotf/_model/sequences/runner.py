@@ -30,6 +30,9 @@ class _PaddingCheck(Independence):
     def __init__(self, endpoint: StepEndpoint, layout: StepLayout, settings: Batching) -> None:
         super().__init__(endpoint, layout, dataclasses.replace(settings, assume_independent=False))
 
+    def _note_refusal(self, reason: str, may_be_assumed: bool = True) -> None:
+        super()._note_refusal(reason, may_be_assumed=False)
+
 
 class StepRunner(BatchRunner):
     _endpoint: StepEndpoint

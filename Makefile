@@ -37,8 +37,7 @@ build/minio/bin/minio:
 test-ray: $(VENV)/.extra-test $(VENV)/.extra-ray
 	$(BIN)/python -m tests.support.loopback $(BIN)/python -m pytest tests/system/check_ray.py $(ARGS)
 
-test-pretrained: $(VENV)/.extra-test build/minilm
-	$(BIN)/python -m pip install --quiet "tokenizers>=1"
+test-pretrained: $(VENV)/.extra-test build/minilm build/distilgpt2
 	$(BIN)/python -m pytest tests/system/check_pretrained.py $(ARGS)
 
 # keras-hub needs an older Keras, so it gets an environment of its own. Its dependencies would bring
@@ -49,6 +48,11 @@ build/minilm:
 		regex safetensors sentencepiece tokenizers
 	$(EXPORT_VENV)/bin/python -m pip install --quiet --no-deps "keras-hub==0.32.*"
 	$(EXPORT_VENV)/bin/python examples/export_minilm.py $@.partial
+	mv $@.partial $@
+
+build/distilgpt2: | $(VENV)/.extra-test
+	$(BIN)/python -m pip install --quiet huggingface_hub safetensors
+	$(BIN)/python examples/export_gpt2.py $@.partial
 	mv $@.partial $@
 
 # Hugging Face's own TensorFlow classes need Keras 2, and later releases of transformers cannot read these weights.

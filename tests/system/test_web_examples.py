@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import aiotf
-from tests.support import ROOT, child_environment
+from tests.support import ROOT, child_environment, run_tensorflow
 
 FASTAPI = ["-m", "uvicorn", "fastapi_app:app", "--app-dir", "examples", "--port", "0", "--no-access-log"]
 
@@ -76,6 +76,15 @@ def test_the_fastapi_services_own_tests_pass():
     command = [sys.executable, "-m", "pytest", "examples/test_fastapi_app.py"]
     finished = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert finished.returncode == 0 and "10 passed" in finished.stdout, finished.stdout + finished.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="tokenizers needs Python 3.11")
+def test_the_text_services_own_tests_pass(tmp_path):
+    command = [sys.executable, "-m", "pytest", "examples/test_text_stream_app.py"]
+    environment = child_environment(TINY_DECODER=str(run_tensorflow("sequences", tmp_path) / "decoder"))
+    finished = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert finished.returncode == 0 and "14 passed" in finished.stdout, finished.stdout + finished.stderr
 
 
 @pytest.mark.slow

@@ -13,9 +13,9 @@ import anyio.lowlevel
 import numpy as np
 
 from aiotf._calls.call import Call
-from aiotf._core.job import DONE, NEW
+from aiotf._core.job import DONE, NEW, RUNNING
 from aiotf._core.reaper import defer
-from aiotf._core.wakeup import raise_if_cancelled, wait
+from aiotf._core.wakeup import deadline_error, raise_if_cancelled, wait
 from aiotf._formats.columns import is_table
 from aiotf._model.call_info import Report
 from aiotf._model.reloading import Versions
@@ -32,6 +32,7 @@ _Result = TypeVar("_Result", covariant=True)
 _RESULTS_BETWEEN_CHECKPOINTS = 32
 # While a window's copies of its inputs take less, it may hold `most_small_calls` and not just `most_calls`.
 _SMALL_WINDOW_BYTES = 1 << 26
+_POLL_SECONDS = 0.005  # for the end of a step that has timed out, of which nothing tells the loop
 
 
 class MapSettings(NamedTuple):
@@ -91,6 +92,7 @@ class MapResults(Generic[_Item, _Result]):
         self._source_error: Exception | None = None
         self._changed: anyio.Event | None = None
         self._delivered = 0
+        self._last_step: _MappedCall | None = None  # the latest call of a signature that writes to have been started
 
     @property
     def unanswered(self) -> list[_Item]:
@@ -161,7 +163,9 @@ class MapResults(Generic[_Item, _Result]):
             if call.done and call.error is None:
                 result = call.value
             else:
-                result = await wait(call, self._timeout if call.waits_its_turn and call.state is NEW else None)
+                if call.waits_its_turn and call.state is NEW:
+                    await self._begin_turn(call)
+                result = await wait(call)
         except Exception as error:
             self._require_open()
             call.drop()
@@ -179,6 +183,17 @@ class MapResults(Generic[_Item, _Result]):
         if self._report is not None:
             self._report(call, None)
         return result if self._make_inputs is None else (call.item, result)
+
+    async def _begin_turn(self, call: _MappedCall) -> None:
+        """Start a step's timeout, and wait for the step before it, which may have timed out and still be writing."""
+        if self._timeout is not None:
+            call.set_timeout(self._timeout)
+        while self._last_step is not None and self._last_step.state is RUNNING:
+            if not call.is_wanted():
+                raise deadline_error()
+            await anyio.sleep(_POLL_SECONDS)
+            self._require_open()
+        self._last_step = call
 
     def _item_as_read(self, call: _MappedCall) -> Any:
         """The item itself, unless the source has refilled it since."""

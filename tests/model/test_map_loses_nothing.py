@@ -11,7 +11,7 @@ import pytest
 
 import aiotf
 from aiotf import errors
-from tests.support import ROOT, until
+from tests.support import ROOT, HeldValue, until
 
 pytestmark = pytest.mark.anyio
 
@@ -162,3 +162,18 @@ async def test_the_docs_recipe_for_a_slow_source_frees_the_loop_and_loses_nothin
         await until(lambda: len(read) == 2)
         threading.Timer(0.05, loop_ran.set).start()
     assert results.unanswered == read[1:]
+
+
+async def test_a_step_waits_for_the_one_before_it_that_timed_out_but_still_runs(hasher):
+    held = HeldValue([1])
+    async with hasher.map([held, [2], [3]], timeout=60, return_exceptions=True) as results:
+        with anyio.CancelScope() as scope:
+            async with anyio.create_task_group() as group:
+                group.start_soon(anext, results)
+                await until(held.converting.is_set)
+                scope.cancel()
+        results._calls[0].deadline -= 120
+        assert isinstance(await anext(results), errors.DeadlineExceededError)
+        threading.Timer(0.1, held.release.set).start()
+        assert (await anext(results))["y"] == 2
+        assert held.release.is_set()

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -73,7 +73,15 @@ class Signature:
 
 
 class Signatures(dict[str, Signature]):
-    """`Model.signatures`, which prints as a list. Each caller gets a copy, so a change to one reaches no model."""
+    """`Model.signatures`, which is read-only and prints as a list."""
+
+    def _refuse(self, *args: Any, **keywords: Any) -> NoReturn:
+        raise TypeError("model.signatures is read-only. Its copy() is a plain dict.")
+
+    __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
+
+    def __reduce__(self) -> tuple[Any, ...]:  # `copy.copy` would otherwise set the items one by one
+        return Signatures, (dict(self),)
 
     def __repr__(self) -> str:
         parts = [f"{one_line(name)}\n{textwrap.indent(str(signature), '  ')}" for name, signature in self.items()]

@@ -99,5 +99,6 @@ async def test_signatures_print_as_a_list():
             ]
         )
         assert repr(model.signatures["serving_default"]).endswith("-> {'y': float32 [any, 2]}>")
-        model.signatures.clear()
-        assert model.signatures
+        with pytest.raises(TypeError, match="read-only"):
+            model.signatures["other"] = None
+        assert model.signatures.copy() == model.signatures | {} == dict(reversed(model.signatures.items()))

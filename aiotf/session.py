@@ -233,8 +233,8 @@ class Session(Closeable):
         timeout: seconds from the call, after which it is cancelled and raises `DeadlineExceededError`.
 
         It waits for the runs that are writing state, and holds new ones back while it writes, so it is never half a
-        step. If it fails or is cancelled, no file changes. Raises `FailedPreconditionError` for a variable that has
-        no value yet, and `ResourceExhaustedError` if the disk is full.
+        step. A failure, a cancel or a crash leaves the earlier checkpoint or the new one. Raises
+        `FailedPreconditionError` for a variable with no value yet, and `ResourceExhaustedError` if the disk is full.
 
             await session.save("runs/step-100")
             tf.train.load_checkpoint("runs/step-100").get_tensor("weights")
@@ -250,7 +250,7 @@ class Session(Closeable):
 
         Raises `NotFoundError` if the checkpoint is missing or lacks a variable, `InvalidArgumentError` if it has one
         of another type or shape, and `DataLossError` if it is damaged. Nothing has changed then. A cancelled restore
-        is made whole or not at all. It falls between the runs that write, but one that only reads may overlap it.
+        is made whole or not at all. It falls between runs, but for one that only reads and may block, as on a queue.
         """
         job = Job(background, self._lifetime, restore_checkpoint, self._runtime, require_local("prefix", prefix))
         await wait(job, timeout)

@@ -1,31 +1,37 @@
 """`Session.save` and `Session.restore`."""
 
+import contextlib
 import ctypes
 import dataclasses
 import os
 from pathlib import Path
 
 from aiotf._core.job import Job
-from aiotf._loading.checkpoint_files import reading_variables, require_checkpoint, with_ending
+from aiotf._loading.checkpoint_files import prefix_of, reading_variables, require_checkpoint, with_ending
+from aiotf._platform import sync_folder
 from aiotf._saving.folders import partial_folder, prepare_to_move
 from aiotf._saving.saver import RESTORE, SAVE, require_local_session, run_saver, with_values
 from aiotf._saving.state import Entry, StateNode, find_state
 from aiotf._session.native_session import NativeSession
-from aiotf._util.checks import is_folder, unreadable
+from aiotf._util.checks import is_file, is_folder, unreadable
 from aiotf._util.messages import shape_text, suggestion
 from aiotf._values.dtypes import DType
 from aiotf.errors import DataLossError, FailedPreconditionError, InvalidArgumentError, NotFoundError
 from aiotf.native import Handle, call, without_gil
 
+_ENDINGS = (".data-00000-of-00001", ".index")  # in the order in which they are moved, since readers go by the index
+_NEW = ".new"
+
 
 def save_checkpoint(job: Job, runtime: NativeSession, prefix: Path) -> None:
     states = _changeable_state(runtime)
-    with partial_folder(prefix) as folder:
+    with partial_folder(prefix) as folder, contextlib.ExitStack() as until_in_place:
         if is_folder(prefix):
             raise InvalidArgumentError(
                 f"It is a folder. Give a prefix for the files' names, such as {prefix / 'model'}."
             )
         with runtime.write_gate.alone(job) as writes:
+            until_in_place.enter_context(runtime.checkpoint_lock)
             ready = with_values(job, runtime, states)
             storages = {state.storage for state in ready}
             if lacking := [
@@ -34,23 +40,42 @@ def save_checkpoint(job: Job, runtime: NativeSession, prefix: Path) -> None:
                 raise FailedPreconditionError(f"The {lacking[0]} has no value yet. Run its initializer first.")
             run_saver(job, runtime, ready, SAVE, folder / "checkpoint")
         prepare_to_move(job, folder)
-        # The index moves last, since readers go by it. The lock keeps two saves to one prefix from mixing their files.
-        with runtime.lock:
-            for file in sorted(folder.iterdir(), key=lambda file: file.suffix == ".index"):
-                os.replace(file, with_ending(prefix, file.suffix))
+        _finish_replacing(prefix)
+        for ending in _ENDINGS:
+            os.replace(folder / f"checkpoint{ending}", with_ending(prefix, ending + _NEW))
+        sync_folder(prefix.parent)
+        _finish_replacing(prefix)
     runtime.write_gate.mark_saved(writes)
+
+
+def _finish_replacing(prefix: Path) -> None:
+    """Two files cannot be replaced in one step, so both first wait beside the old ones, with ".new" after their names.
+
+    Until PREFIX.index.new appears, the old checkpoint is whole. From then on the new one is, and after a crash the next
+    save or restore makes the renames that are left.
+    """
+    if is_file(with_ending(prefix, ".index" + _NEW)):
+        for ending in _ENDINGS:
+            with contextlib.suppress(FileNotFoundError):
+                os.replace(with_ending(prefix, ending + _NEW), with_ending(prefix, ending))
 
 
 def restore_checkpoint(job: Job, runtime: NativeSession, path: Path) -> None:
     states = _changeable_state(runtime)
+    pool, lifetime = runtime.pool, runtime.lifetime
+
+    def busy_jobs() -> set[Job]:
+        return {each for each in pool.running - pool.blocked if lifetime in (each.owner, each.owner.parent)}
+
     try:
+        _finish_replacing(prefix_of(path))
         prefix = require_checkpoint(path)
         with reading_variables(prefix):
             stored = _read_index(prefix)
             matched = [found for state in states if (found := _match(state, stored, prefix))]
             if not matched:
                 raise NotFoundError(f"The checkpoint {prefix} lacks the {states[0]}.")
-            with runtime.write_gate.alone(job):
+            with runtime.write_gate.alone(job, busy_jobs), runtime.checkpoint_lock:
                 run_saver(job, runtime, matched, RESTORE, prefix)
                 runtime.write_gate.mark_saved()
     except (DataLossError, InvalidArgumentError, NotFoundError) as error:
@@ -82,6 +107,8 @@ def _match(state: StateNode, stored: dict[str, Entry], prefix: Path) -> StateNod
                 f"The {state} is {_describe(entry)}, but the checkpoint {prefix} has {_describe(found)} for it."
             )
         entries.append(entry._replace(key=found.key))
+    if len({(stored[entry.key].shape or ())[:1] for entry in entries}) > 1:
+        raise InvalidArgumentError(f"The checkpoint {prefix} has unequal numbers of keys and values for the {state}.")
     return dataclasses.replace(state, entries=tuple(entries))
 
 

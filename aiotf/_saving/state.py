@@ -75,7 +75,7 @@ def find_state(graph: Graph) -> list[StateNode]:
                 )
                 entries: tuple[Entry, ...] = (_variable_entry(storage, node.attr["dtype"].type, shape, own),)
             else:
-                entries = _table_entries(node, own)
+                entries = _table_entries(graph[node.name], node, own)
             found[storage] = StateNode(node, entries, in_function, in_function or (bool(restored) and not own))
     return list(found.values())
 
@@ -101,20 +101,17 @@ def _variable_entry(storage: str, dtype: int, shape: Shape, own: list[tuple[str,
     return Entry(storage, dtype, shape, other_key=key)
 
 
-def _table_entries(node: Any, own: list[tuple[str, str]]) -> tuple[Entry, ...]:
+def _table_entries(table: Operation, node: Any, own: list[tuple[str, str]]) -> tuple[Entry, ...]:
     """Named as by TensorFlow's own saver. A dense table stores its buckets, which are always rows."""
     value_shape = _shape(node.attr["value_shape"].shape) if "value_shape" in node.attr else ()
-    is_dense = "Dense" in node.op or value_shape is None
+    key_shape: Shape = ()
+    if "Dense" in node.op:  # its first input is the key that marks an empty bucket
+        key_shape, value_shape = ((1,) if shape == () else shape for shape in (table.inputs[0].shape, value_shape))
+    key_rows, value_rows = (None if shape is None else (None, *shape) for shape in (key_shape, value_shape))
     keys, values = [key for key, _ in own] if len(own) == 2 else ("", "")
     return (
-        Entry(f"{node.name}-keys", node.attr["key_dtype"].type, None if is_dense else (None,), "", keys),
-        Entry(
-            f"{node.name}-values",
-            node.attr["value_dtype"].type,
-            None if is_dense else (None, *(value_shape or ())),
-            "",
-            values,
-        ),
+        Entry(f"{node.name}-keys", node.attr["key_dtype"].type, key_rows, "", keys),
+        Entry(f"{node.name}-values", node.attr["value_dtype"].type, value_rows, "", values),
     )
 
 

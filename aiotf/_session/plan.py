@@ -82,6 +82,7 @@ class RunPlan:
         for fetch in fetches:
             require_readable(fetch.dtype, f"The fetch {fetch.name!r}")
         self.runtime = runtime
+        self._restores = runtime.write_gate.restores  # at hand, since every run looks at it
         # TensorFlow refuses to fetch what is fed, so those fetches are answered here: (position, feed).
         self._echoes = [(position, feeds.index(fetch)) for position, fetch in enumerate(fetches) if fetch in feeds]
         self._feeds = [feed._port for feed in feeds]
@@ -121,9 +122,11 @@ class RunPlan:
         """
         try:
             step = self._step or self._prepare()
-            if self._writes_saved_state and job not in self.runtime.write_gate.inside:
-                with self.runtime.write_gate.writing(job, self.traits().blocks):
-                    return RunPlan.run(self, job, arrays, options, keep)
+            if self._writes_saved_state or self._restores:
+                gate, traits, writes = self.runtime.write_gate, self.traits(), self._writes_saved_state
+                if gate.must_enter(job, traits, writes):
+                    with gate.running(job, traits, writes):
+                        return RunPlan.run(self, job, arrays, options, keep)
             if keep is not None:
                 step = self._keeping_steps.get(keep) or self._prepare_keeping(step, keep)
             if job.stopped:

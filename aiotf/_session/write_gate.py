@@ -1,4 +1,4 @@
-"""Lets a save or a restore fall between the runs of a session that write variables or tables."""
+"""Lets a save fall between the runs of a session that write variables or tables, and a restore between all runs."""
 
 import contextlib
 import threading
@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from aiotf._core.job import Job
 from aiotf._core.lock import LOCK
 from aiotf._platform import monotonic
+from aiotf._program.traits import Traits
 from aiotf.errors import ClosedError
 
 _POLL_SECONDS = 0.02  # how soon a job that waits here sees that it was stopped
@@ -14,18 +15,25 @@ _LEAST_PATIENCE_SECONDS = 0.5
 
 
 class WriteGate:
-    """Any number of writing runs may be inside at once, or else one save or restore. Other runs never come here.
+    """Any number of runs may be inside at once, or else one save or restore. Below, "save" stands for both.
 
-    1. A save waits until no writing run is inside.
-    2. Meanwhile new writing runs wait for it, or a busy session would never be saved.
-    3. But a run inside may be blocked on a queue that only such a new run fills. So while one inside may block, a new
-       run waits only as long as the save had waited when it came. That time doubles, so even slow steps let it in.
+    1. A save waits until no run is inside.
+    2. Meanwhile new runs wait for it, or a busy session would never be saved.
+    3. But a run inside may be blocked on a queue that only such a new run fills, or loop until one sets a variable. So
+       while one inside may do either, a new run waits only for `_patience` seconds. That time doubles whenever it runs
+       out, so that even slow steps let the save in.
+    4. A run that only reads comes here only while there is a restore, so it costs nothing otherwise. The first restore
+       therefore also waits for the jobs that were running when it came, as if they were inside.
+    5. A run that only reads and may block never comes here, since it may wait for hours.
     """
 
     def __init__(self) -> None:
-        self.inside: dict[Job, bool] = {}  # whether each may block
+        self.inside: dict[Job, bool] = {}  # whether each may be waiting for another run
+        self.restores: set[Job] = set()  # those that wait or are inside
+        self._saves: set[Job] = set()  # likewise, with the restores among them
+        self._running_before_restore: set[Job] = set()
         self._writes = self._saved_writes = 0
-        self._saves: dict[Job, float] = {}  # those that wait or are inside, with the time when each came
+        self._patience = _LEAST_PATIENCE_SECONDS
         self._changed = threading.Condition(LOCK)
 
     @property
@@ -37,38 +45,64 @@ class WriteGate:
         with LOCK:
             self._saved_writes = max(self._saved_writes, self._writes if writes is None else writes)
 
+    def must_enter(self, job: Job, traits: Traits, writes: bool) -> bool:
+        """For a run that writes, or any run while there is a restore."""
+        with LOCK:
+            return job not in self.inside and (writes or not (traits.blocks or job in self._running_before_restore))
+
     @contextlib.contextmanager
-    def writing(self, job: Job, may_block: bool) -> Iterator[None]:
+    def running(self, job: Job, traits: Traits, writes: bool) -> Iterator[None]:
         with LOCK:
             if self._saves:
                 self._wait_for_saves(job)
-            self.inside[job] = may_block
-            self._writes += 1
+            self.inside[job] = traits.blocks or traits.loops
+            self._writes += writes
         try:
             yield
         finally:
             self._leave(job)
 
     @contextlib.contextmanager
-    def alone(self, job: Job) -> Iterator[int]:
-        """Gives the number of writing runs so far."""
+    def alone(self, job: Job, busy_jobs: Callable[[], set[Job]] | None = None) -> Iterator[int]:
+        """Gives the number of writing runs so far.
+
+        A restore passes `busy_jobs`, which gives the session's jobs that are running and not blocked.
+        """
+
+        def is_clear() -> bool:
+            if busy_jobs is None:
+                return not self.inside
+            self._running_before_restore &= busy_jobs()
+            return not self.inside and not self._running_before_restore
+
         try:
             with LOCK:
-                self._saves[job] = monotonic()
-                self._wait_until(job, lambda: not self.inside)
+                if not self._saves:
+                    self._patience = _LEAST_PATIENCE_SECONDS
+                self._saves.add(job)
+                if busy_jobs is not None:
+                    if not self.restores:
+                        self._running_before_restore = busy_jobs()
+                    self.restores.add(job)
+                self._wait_until(job, is_clear)
                 self.inside[job] = False
             yield self._writes
         finally:
             self._leave(job)
 
     def _wait_for_saves(self, job: Job) -> None:
-        earlier, now = set(self._saves), monotonic()
-        patient_until = now + max(_LEAST_PATIENCE_SECONDS, now - min(self._saves.values()))
+        earlier, patience = set(self._saves), self._patience
+        patient_until = monotonic() + patience
 
         def may_enter() -> bool:
-            if any(self.inside.values()) and monotonic() >= patient_until:
+            if not self._saves.isdisjoint(self.inside):
+                return False
+            if earlier.isdisjoint(self._saves):
                 return True
-            return earlier.isdisjoint(self._saves) and self._saves.keys().isdisjoint(self.inside)
+            if monotonic() >= patient_until and (any(self.inside.values()) or self._running_before_restore):
+                self._patience = max(self._patience, 2 * patience)
+                return True
+            return False
 
         job.expect_blocking()
         self._wait_until(job, may_enter)
@@ -82,5 +116,9 @@ class WriteGate:
     def _leave(self, job: Job) -> None:
         with LOCK:
             self.inside.pop(job, None)
-            self._saves.pop(job, None)
-            self._changed.notify_all()
+            if self._saves:
+                self._saves.discard(job)
+                self.restores.discard(job)
+                if not self.restores:
+                    self._running_before_restore.clear()
+                self._changed.notify_all()

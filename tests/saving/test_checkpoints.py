@@ -1,14 +1,17 @@
 """`Session.save` and `Session.restore`."""
 
+import contextlib
 import os
 import pickle
 import shutil
+import time
 
 import numpy as np
 import pytest
 
 import aiotf
 from aiotf import errors
+from aiotf._session import write_gate
 from tests.saving.conftest import counting_graph
 from tests.support import calls, until, until_stoppable
 
@@ -163,3 +166,102 @@ async def test_a_checkpoint_does_not_carry_the_paths_of_assets_to_another_copy(t
         await model.session.restore(tmp_path / "state")
         outputs = await model.predict(["a"])
     assert (outputs["first"], outputs["file"]) == (3, b"a\nb\n")
+
+
+async def test_a_save_lets_through_the_write_that_a_loop_waits_for(tmp_path):
+    graph = aiotf.Graph()
+    steps, goes_on = graph.variable(0, name="steps"), graph.variable(True, name="goes_on")
+    loop = graph.while_loop(lambda count: goes_on.read(), lambda count: count + 1, [graph.constant(0, "int64")])
+    train = steps.assign_add(graph.op("Size", loop[0]))
+    async with aiotf.Session(graph) as session, calls() as start:
+        await session.run(graph.initializer())
+        await start(session.run, train)
+        await until_stoppable()
+        save = await start(session.save, tmp_path / "last")
+        await until(lambda: session._runtime.write_gate._saves)
+        await session.run(goes_on.assign(False), timeout=60)
+        assert await save.outcome() is None
+
+
+async def test_a_save_that_has_waited_long_does_not_hold_a_step_as_long(tmp_path, monkeypatch):
+    graph = aiotf.Graph()
+    count, queue = graph.variable(0), graph.op("FIFOQueueV2", component_types=["int32"])
+    take = count.assign_add(graph.op("QueueDequeueV2", queue, component_types=["int32"]))
+    give = graph.op("QueueEnqueueV2", queue, [graph.constant(3)], control_inputs=[count.assign_add(1)])
+    async with aiotf.Session(graph) as session, calls() as start:
+        await session.run(graph.initializer())
+        await start(session.run, take)
+        await until_stoppable()
+        save = await start(session.save, tmp_path / "last")
+        await until(lambda: session._runtime.write_gate._saves)
+        monkeypatch.setattr(write_gate, "monotonic", lambda: time.monotonic() + 3600)
+        await session.run(give, timeout=60)
+        assert await save.outcome() is None
+
+
+async def test_no_run_sees_half_a_restore(tmp_path):
+    graph = aiotf.Graph()
+    first, second = graph.variable(1, name="first"), graph.variable(1, name="second")
+    rounds = graph.placeholder("int32", [])
+    before = first.read()
+    loop = graph.while_loop(lambda count: count < rounds, lambda count: count + 1, [0 * before])
+    both = [before, second.read(control_inputs=[loop[0].op])]
+    never = graph.op("QueueDequeueV2", graph.op("FIFOQueueV2", component_types=["int32"]), component_types=["int32"])
+    seen = set()
+
+    async def read():
+        while True:
+            seen.add(tuple(map(int, await session.run(both, {rounds: 2000}))))
+
+    async with aiotf.Session(graph) as session, calls() as start:
+        for value in 1, 2:
+            await session.run([first.assign(value), second.assign(value)])
+            await session.save(tmp_path / str(value))
+        await start(session.run, never)  # a blocked run must not hold a restore up
+        await start(read)
+        await start(read)
+        for value in 1, 2, 1, 2, 1, 2:
+            await session.restore(tmp_path / str(value), timeout=60)
+            seen.discard((value, value))
+            await until(lambda: (value, value) in seen)  # noqa: B023
+    assert seen <= {(1, 1), (2, 2)}
+
+
+@pytest.mark.parametrize("renames", range(4))
+async def test_a_crash_in_replacing_a_checkpoint_leaves_the_old_one_or_the_new(tmp_path, monkeypatch, renames):
+    replace, allowed = os.replace, iter(range(renames))
+
+    def crash(source, target):
+        if next(allowed, None) is None:
+            raise OSError("The power is gone.")
+        replace(source, target)
+
+    async with variables(a=1.0) as old, variables(a=2.0) as new:
+        await old.run("start"), await new.run("start")
+        await old.save(tmp_path / "last")
+        with monkeypatch.context() as patch, contextlib.suppress(errors.FailedPreconditionError):
+            patch.setattr(os, "replace", crash)
+            await new.save(tmp_path / "last")
+        await old.restore(tmp_path / "last")
+        assert await old.run("a:0") == (1 if renames < 2 else 2)
+        await new.save(tmp_path / "last")
+    assert sorted(os.listdir(tmp_path)) == ["last.data-00000-of-00001", "last.index"]
+
+
+@pytest.mark.parametrize("stored", [([2], [3]), ([3], [2]), ([], [])], ids=["values", "keys", "scalars"])
+async def test_a_dense_table_that_does_not_fit_changes_nothing(tmp_path, stored):
+    def open_with_table(value, key_shape, value_shape):
+        graph = aiotf.Graph()
+        graph.variable(value, name="a"), graph.initializer(name="start")
+        markers = [graph.constant(np.full(key_shape, marker, np.int64)) for marker in (-1, -2)]
+        settings = {"value_dtype": "float32", "value_shape": value_shape, "initial_num_buckets": 8}
+        graph.op("MutableDenseHashTableV2", *markers, **settings, name="rows")
+        return aiotf.Session(graph)
+
+    async with open_with_table(5.0, *stored) as other, open_with_table(1.0, [2], [2]) as session:
+        await other.run("start"), await session.run("start")
+        await other.save(tmp_path / "other")
+        await other.restore(tmp_path / "other")
+        with pytest.raises(errors.InvalidArgumentError, match=r"Nothing was restored\. The table 'rows'"):
+            await session.restore(tmp_path / "other")
+        assert await session.run("a:0") == 1

@@ -38,6 +38,7 @@ test-ray: $(VENV)/.extra-test $(VENV)/.extra-ray
 	$(BIN)/python -m tests.support.loopback $(BIN)/python -m pytest tests/system/check_ray.py $(ARGS)
 
 test-pretrained: $(VENV)/.extra-test build/minilm build/distilgpt2
+	$(BIN)/python -m pip install --quiet safetensors
 	$(BIN)/python -m pytest tests/system/check_pretrained.py $(ARGS)
 
 # keras-hub needs an older Keras, so it gets an environment of its own. Its dependencies would bring

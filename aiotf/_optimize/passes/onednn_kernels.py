@@ -55,19 +55,25 @@ _LONGEST_ACTIVATION = 8  # in nodes
 _LEAST_WEIGHTS_TO_CONVOLVE = 1 << 17
 
 
-def use_onednn_kernels(draft: Draft, choose: Callable[[list[Offer]], list[Offer]] = list) -> None:
-    """`choose` gets an offer for each layer that has a kernel, and returns those to take."""
+def use_onednn_kernels(
+    draft: Draft, choose: Callable[[list[Offer]], list[Offer]] = list, has_few_rows: bool = False
+) -> None:
+    """`choose` gets an offer for each layer that has a kernel, and returns those to take.
+
+    With `has_few_rows`, no dense layer becomes a convolution. That kernel keeps only the layout of the weights that its
+    first run wanted. After 32 rows, a run of 1, 2, 3 or 6 lays them out anew, and takes up to five times as long.
+    """
     offers = []
     for node in draft.own_nodes():
         if node.op in KERNELS and node.is_plain_float:
             draft.focus = node
             with attempt("use_onednn_kernels", node):
-                offers.append(_offer(draft, node))
+                offers.append(_offer(draft, node, has_few_rows))
     for offer in choose(offers):
         draft.replace(offer.usual, offer.other)
 
 
-def _offer(draft: Draft, node: Node) -> Offer:
+def _offer(draft: Draft, node: Node, has_few_rows: bool) -> Offer:
     weights, layout = own_weights(node)
     attrs: dict[str, Any] = {**node.attrs, "num_args": 1, "is_filter_const": True, "fused_ops": ["BiasAdd"]}
     if node.op == "MatMul":
@@ -79,7 +85,8 @@ def _offer(draft: Draft, node: Node) -> Offer:
     end, _, bias = steps[-1] if steps[-1].end.producer.op in ("BiasAdd", "AddV2") else steps[0]
     # The convolution's kernel has more activations than the depthwise one, and is as fast with a group a channel.
     may_group = node.op == "DepthwiseConv2dNative" and weights.shape[3] == 1 and set(node.attr("dilations")) == {1}
-    may_convolve = node.op == "MatMul" and weights.size >= _LEAST_WEIGHTS_TO_CONVOLVE and not onednn_is_on()
+    is_large_dense = node.op == "MatMul" and weights.size >= _LEAST_WEIGHTS_TO_CONVOLVE
+    may_convolve = is_large_dense and not (has_few_rows or onednn_is_on())
     op, x = "Conv2D" if may_convolve else node.op, node.inputs[0]
     with attempt("The search for an activation", node):
         if activation := _activation_of(end, _ACTIVATIONS["Conv2D" if may_group else op]):

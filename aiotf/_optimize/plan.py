@@ -29,6 +29,7 @@ class OptimizedPlan(RunPlan):
         self._traits = plain.traits()
         self._declared = [feed.shape for feed in plain.elements().feeds]
         self._last_fitting: list[Any] | None = None
+        self._has_warned = False
 
     def for_feeds(self, arrays: Sequence[Array]) -> RunPlan:
         are_finite = all(np.isfinite(array).all() for array in arrays if array.dtype.kind == "f")
@@ -38,7 +39,14 @@ class OptimizedPlan(RunPlan):
         self, job: Job, arrays: Sequence[Array], options: RunOptions | None = None, keep: frozenset[int] | None = None
     ) -> list[Array]:
         shapes = [array.shape for array in arrays]
-        if shapes == self._last_fitting or all(map(_fits, shapes, self._declared)):
+        if self._restores or self.runtime.was_restored:  # `fast` has the weights from before it
+            if self.runtime.was_restored and not self._has_warned:
+                self._has_warned = True
+                _logger.warning(
+                    "The %s runs unoptimized since its variables were restored. Save it and reload to optimize it.",
+                    self.runtime.lifetime.label,
+                )
+        elif shapes == self._last_fitting or all(map(_fits, shapes, self._declared)):
             self._last_fitting = shapes
             try:
                 if self.threads is None or options is not None:

@@ -77,6 +77,7 @@ def restore_checkpoint(job: Job, runtime: NativeSession, path: Path) -> None:
                 raise NotFoundError(f"The checkpoint {prefix} lacks the {states[0]}.")
             with runtime.write_gate.alone(job, busy_jobs), runtime.checkpoint_lock:
                 run_saver(job, runtime, matched, RESTORE, prefix)
+                runtime.was_restored = True
                 runtime.write_gate.mark_saved()
     except (DataLossError, InvalidArgumentError, NotFoundError) as error:
         raise type(error)(f"Nothing was restored. {error}") from None

@@ -53,6 +53,7 @@ class NativeSession:
         # Held while a checkpoint is read, and from when one is written until its files are in place. It is taken only
         # by the job that is alone in the gate, so whoever holds it waits for nothing but the disk.
         self.checkpoint_lock = threading.Lock()
+        self.was_restored = False  # by `Session.restore`, after which copies of its weights are out of date
         self.is_remote = bool(target)
         self.when_freed = contextlib.ExitStack()  # for what must last as long as a run may
         self._graph = graph

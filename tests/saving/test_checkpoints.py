@@ -265,3 +265,19 @@ async def test_a_dense_table_that_does_not_fit_changes_nothing(tmp_path, stored)
         with pytest.raises(errors.InvalidArgumentError, match=r"Nothing was restored\. The table 'rows'"):
             await session.restore(tmp_path / "other")
         assert await session.run("a:0") == 1
+
+
+async def test_an_optimized_model_answers_with_the_weights_that_were_restored(tmp_path, caplog):
+    graph, rows = aiotf.Graph(), np.ones((2, 64), np.float32)
+    x = y = graph.placeholder("float32", [None, 64])
+    weights = graph.variable(np.eye(64, dtype=np.float32), name="weights")
+    for _ in range(4):
+        y = graph.op("Relu", graph.op("MatMul", y, weights.read()) * 2.0 + 0.5)
+    names = {"inputs": {"x": x}, "outputs": {"y": y}, "init": graph.initializer()}
+    async with variables(weights=np.zeros((64, 64), np.float32)) as other:
+        await other.run("start")
+        await other.save(tmp_path / "zeros")
+    async with await aiotf.Model.from_graph(graph, **names, optimize=True, warmup=rows) as model:
+        await model.session.restore(tmp_path / "zeros")
+        np.testing.assert_equal((await model.predict(rows))["y"], 0.5)
+    assert "runs unoptimized" in caplog.text

@@ -79,13 +79,22 @@ class ThreadChooser:
         self.copy: RunPlan | None = None
         self.most_elements = 0  # A call whose inputs have no more than this always runs by the copy.
         self._cpus, self._busy_calls = usable_cpus(), 0
+        self._running: set[Job] = set()
         self._agrees: dict[object, bool] = {}  # by the shapes of the inputs
 
     def run(self, job: Job, arrays: Sequence[Array], keep: frozenset[int] | None = None) -> list[Array]:
+        self._running.add(job)
+        try:
+            return self._run(job, arrays, keep)
+        finally:
+            self._running.discard(job)
+
+    def _run(self, job: Job, arrays: Sequence[Array], keep: frozenset[int] | None) -> list[Array]:
         copy, pool = self.copy, self.plan.runtime.pool
         if copy is not None and self.is_always_serial(arrays):
             return copy.run(job, arrays, keep=keep)
-        if len(pool.running) - len(pool.blocked) < self._cpus:
+        # The callers that time a plan at load are not the executor's. They use a copy, but cause none to be made.
+        if max(len(pool.running) - len(pool.blocked), len(self._running) if copy else 0) < self._cpus:
             return self.plan.run(job, arrays, keep=keep)
         shapes = tuple(array.shape for array in arrays)
         if copy is not None and self._agrees.get(shapes):

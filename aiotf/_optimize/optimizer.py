@@ -31,7 +31,7 @@ from aiotf._session.native_session import NativeSession
 from aiotf._session.plan import RunPlan
 from aiotf._util.memory import release_free_memory
 from aiotf._util.messages import listing
-from aiotf._values.dtypes import Array, DType
+from aiotf._values.dtypes import Array
 from aiotf.errors import ClosedError, Error, InvalidArgumentError
 
 Precision: TypeAlias = Literal["float32", "bfloat16"]
@@ -73,7 +73,7 @@ class Optimizer:
 
     def __init__(self, runtime: NativeSession, folder: Path, roots: list[str], job: Job, precision: Precision) -> None:
         self._job, self._runtime, self._folder, self._roots, self._precision = job, runtime, folder, roots, precision
-        self._only_cpus = self._onednn = self._chose_plain = self._takes_steps = False
+        self._only_cpus = self._onednn = self._chose_plain = False
         self._no_bfloat16 = ""
         self._budget = Budget(job)
         self._stored: set[str] = set()
@@ -87,8 +87,6 @@ class Optimizer:
             self._leave(subjects, "it is on a remote target")
         else:
             self._choose_kernels()
-            # For all the signatures alike, so that a decoder's prompt and its step share their weights.
-            self._takes_steps = any(_may_carry_state(subject.endpoint.plan) for subject in subjects)
             for subject in subjects:
                 if side_effect := subject.endpoint.plan.traits().side_effect:
                     self._leave([subject], side_effect)
@@ -206,7 +204,7 @@ class Optimizer:
             return taken
 
         def choose_kernels(draft: Draft) -> None:
-            use_onednn_kernels(draft, choose, has_few_rows=self._takes_steps)
+            use_onednn_kernels(draft, choose)
 
         passes = [choose_kernels] * self._onednn + [check_magnitudes] + [use_bfloat16] * is_narrow + [check_sizes]
         run_passes(draft, passes)
@@ -277,13 +275,6 @@ class Optimizer:
         as_asked = (self._done or self._chose_plain) and not self._no_bfloat16 and self._plain.keys() <= self._faultless
         level = logging.INFO if as_asked else logging.WARNING
         _logger.log(level, "%s: %s", self._folder, " ".join(sentences) or "It has no signature to optimize.")
-
-
-def _may_carry_state(plan: RunPlan) -> bool:
-    """Whether an output of floats could feed an input, as in a sequence. A step then has a row for each caller."""
-    run = plan.elements()
-    fed, fetched = ({x.shape for x in ends if x.dtype is DType.float32} for ends in (run.feeds, run.fetches))
-    return not fed.isdisjoint(fetched)
 
 
 def _first_line(error: object) -> str:

@@ -99,8 +99,7 @@ class Trial(NamedTuple):
         found = sizes.prove(offer.x) or (None,) * weights.ndim
         shape = (found[0] or max(rows, 1), *(size or 32 for size in found[1:-1]), channels)
         work = math.prod(shape[:-1]) * weights.size // math.prod(product.attr("strides", ()))
-        end = offer.other.producer
-        kernel = end.inputs[0].producer if end.op == "Reshape" else end
+        kernel = offer.other.producer
         attrs = [(key, kernel.attr(key)) for key in sorted(kernel.attrs)]
         cost = _SECONDS_TO_PREPARE + weights.size * _SECONDS_A_WEIGHT + 2 * (_ROUNDS + 1) * work * _SECONDS_A_PRODUCT
         return cls(offer, shape, repr((product.op, shape, weights.shape, attrs)), work, cost)

@@ -382,13 +382,3 @@ async def test_another_projects_graph_def():
         assert is_optimized(model)
         expected = await model.session.run("add:0", {"x:0": [1, 2, 3]})
         assert_close(await model.predict([1, 2, 3]), {"y": expected})
-
-
-@pytest.mark.parametrize(("outputs", "kernel"), [(6, "_MklNativeFusedMatMul"), (5, "_MklNativeFusedConv2D")])
-async def test_a_model_that_may_carry_state_keeps_the_dense_kernel(untimed, monkeypatch, outputs, kernel):
-    if not onednn_kernels_pay():
-        pytest.skip("this machine does not run oneDNN's kernels")
-    monkeypatch.setattr("aiotf._optimize.passes.onednn_kernels._LEAST_WEIGHTS_TO_CONVOLVE", 30)
-    monkeypatch.setattr("aiotf._optimize.passes.onednn_kernels.onednn_is_on", lambda: False)
-    async with both(lambda g, x: g.Relu(g.MatMul(x, g.w(6, outputs))), (None, 6)) as (_, model):
-        assert kernel in model._lifetime.current.endpoint(None).plan.fast.traits().op_types

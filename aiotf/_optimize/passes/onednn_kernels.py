@@ -15,13 +15,12 @@ import numpy as np
 
 from aiotf._optimize.draft import Draft
 from aiotf._optimize.nodes import Node, Value
-from aiotf._optimize.onednn import KERNELS, onednn_is_on
+from aiotf._optimize.onednn import KERNELS
 from aiotf._optimize.patterns import ELEMENTWISE, matches
 from aiotf._optimize.products import affine_steps, own_weights
 from aiotf._optimize.rules import attempt, require
 from aiotf._optimize.trials import Offer
 from aiotf._util.toposort import needs_first
-from aiotf._values.dtypes import Array
 
 
 def _gelu(twice_the_gate: Any) -> list[Any]:
@@ -50,64 +49,44 @@ _ACTIVATIONS: dict[str, dict[str, Any]] = {
     },
 }
 _LONGEST_ACTIVATION = 8  # in nodes
-# With only AVX2, the dense kernel lays its weights out anew at each run, and the convolution's does not. So a dense
-# layer of so many weights is a 1x1 convolution of an image that has its rows as pixels, which is a quarter faster.
-_LEAST_WEIGHTS_TO_CONVOLVE = 1 << 17
 
 
-def use_onednn_kernels(
-    draft: Draft, choose: Callable[[list[Offer]], list[Offer]] = list, has_few_rows: bool = False
-) -> None:
-    """`choose` gets an offer for each layer that has a kernel, and returns those to take.
-
-    With `has_few_rows`, no dense layer becomes a convolution. That kernel keeps only the layout of the weights that its
-    first run wanted. After 32 rows, a run of 1, 2, 3 or 6 lays them out anew, and takes up to five times as long.
-    """
+def use_onednn_kernels(draft: Draft, choose: Callable[[list[Offer]], list[Offer]] = list) -> None:
+    """`choose` gets an offer for each layer that has a kernel, and returns those to take."""
     offers = []
     for node in draft.own_nodes():
         if node.op in KERNELS and node.is_plain_float:
             draft.focus = node
             with attempt("use_onednn_kernels", node):
-                offers.append(_offer(draft, node, has_few_rows))
+                offers.append(_offer(draft, node))
     for offer in choose(offers):
         draft.replace(offer.usual, offer.other)
 
 
-def _offer(draft: Draft, node: Node, has_few_rows: bool) -> Offer:
+def _offer(draft: Draft, node: Node) -> Offer:
     weights, layout = own_weights(node)
     attrs: dict[str, Any] = {**node.attrs, "num_args": 1, "is_filter_const": True, "fused_ops": ["BiasAdd"]}
     if node.op == "MatMul":
         require(not node.attr("transpose_a"), "its input is transposed")
         # The kernel keeps only the layout that its first run wanted. Unless the weights come transposed, one
-        # row wants another layout than several do, and each such run then takes twice as long.
+        # row wants another layout than several do, and each such run then takes twice as long. As a 1x1
+        # convolution it would be a fifth faster for its first run's rows, and up to five times slower for others.
         weights, attrs["transpose_b"] = weights if node.attr("transpose_b") else weights.T, True
     steps = affine_steps(node, weights, layout)[:2]
     end, _, bias = steps[-1] if steps[-1].end.producer.op in ("BiasAdd", "AddV2") else steps[0]
     # The convolution's kernel has more activations than the depthwise one, and is as fast with a group a channel.
     may_group = node.op == "DepthwiseConv2dNative" and weights.shape[3] == 1 and set(node.attr("dilations")) == {1}
-    is_large_dense = node.op == "MatMul" and weights.size >= _LEAST_WEIGHTS_TO_CONVOLVE
-    may_convolve = is_large_dense and not (has_few_rows or onednn_is_on())
-    op, x = "Conv2D" if may_convolve else node.op, node.inputs[0]
+    op = node.op
     with attempt("The search for an activation", node):
         if activation := _activation_of(end, _ACTIVATIONS["Conv2D" if may_group else op]):
             name, end = activation
             attrs.update(fused_ops=["BiasAdd", name], leakyrelu_alpha=end.producer.attr("alpha", 0.2))
             if name not in _ACTIVATIONS[op]:
                 op, weights = "Conv2D", weights.swapaxes(2, 3)
-    if not may_convolve:
-        return Offer(node, end, _add_kernel(draft, op, x, weights, bias, attrs))
-    channels, width = weights.shape
-    rows = x if x.shape is not None and x.shape[1:] == (width,) else draft.add("EnsureShape", x, shape=(None, width))
-    image = draft.add("Reshape", rows, [1, 1, -1, width])
-    attrs.update(strides=[1, 1, 1, 1], padding="SAME")
-    convolved = _add_kernel(draft, op, image, weights.T[None, None], bias, attrs)
-    return Offer(node, end, draft.add("Reshape", convolved, [-1, channels]))
-
-
-def _add_kernel(draft: Draft, op: str, x: Value, weights: Array, bias: Array, attrs: dict[str, Any]) -> Value:
     kernel = draft.definition(KERNELS[op])
     known = {attr.name: attrs[attr.name] for attr in kernel.attr if attr.name in attrs}
-    return draft.add(kernel.name, x, weights, bias.astype(np.float32), **known, _kernel="MklNameChangeOp")
+    operands = node.inputs[0], weights, bias.astype(np.float32)
+    return Offer(node, end, draft.add(kernel.name, *operands, **known, _kernel="MklNameChangeOp"))
 
 
 def _activation_of(x: Value, activations: dict[str, Any]) -> tuple[str, Value] | None:

@@ -1,10 +1,8 @@
 import math
 
-import numpy as np
 import pytest
 
 from aiotf._optimize.onednn import onednn_kernels_pay
-from aiotf._optimize.passes import onednn_kernels
 from aiotf._optimize.passes.onednn_kernels import use_onednn_kernels
 from tests.support.passes import IMAGE, ROW, assert_declines, assert_rewrites
 
@@ -54,19 +52,6 @@ def test_a_layer_becomes_one_kernel(build, shape):
 
 def test_a_depthwise_layer_that_multiplies_its_channels_keeps_its_kernel():
     assert_rewrites(use_onednn_kernels, lambda g, x: swish(g, g.depthwise(x, out=2)), left="Sigmoid")
-
-
-@pytest.mark.parametrize("activation", [swish, gelu])
-def test_a_large_dense_layer_is_a_convolution_unless_tensorflow_uses_onednn(monkeypatch, activation):
-    monkeypatch.setattr(onednn_kernels, "_LEAST_WEIGHTS_TO_CONVOLVE", 30)
-    monkeypatch.setattr(onednn_kernels, "onednn_is_on", lambda: False)
-
-    def build(g, x):
-        return activation(g, g.BiasAdd(g.MatMul(x, g.w(6, 5)), g.w(5)))
-
-    inputs = [np.linspace(-1, 1, rows * width).reshape(rows, width) for rows, width in [(1, 6), (7, 6), (2, 3)]]
-    options = {"gone": "MatMul", "left": "_MklNativeFusedConv2D", "inputs": inputs}
-    assert assert_rewrites(use_onednn_kernels, build, (None, None), **options).fell_back == [False, False, True]
 
 
 def test_a_residual_sum_stays_outside():

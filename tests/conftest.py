@@ -5,6 +5,7 @@ import sys
 import pytest
 
 import aiotf
+from aiotf._optimize import measuring, trials
 from aiotf.testing import assert_no_leaks
 from tests.support import run_tensorflow
 
@@ -42,6 +43,13 @@ def anyio_backend(request):
 def no_leaks():
     with assert_no_leaks(timeout=10):
         yield
+
+
+@pytest.fixture(autouse=True)
+def untimed(monkeypatch):
+    """What the optimizer chooses must not depend on the machine's load. So every layer gets oneDNN's kernel."""
+    monkeypatch.setattr(measuring, "SHARE_OF_LOAD", 0)
+    monkeypatch.setattr(trials, "_LEAST_WORK_UNTRIED", 0)
 
 
 @pytest.fixture(scope="session")

@@ -122,7 +122,7 @@ def _turn_together(job: Job, plan: RunPlan, feeds: Sequence[Array], runs: int) -
 
     start = perf_counter()
     for _ in range(CALLERS - 1):
-        _Caller(background, plan.runtime.lifetime, call).force_start()
+        _TimedCaller(background, plan.runtime.lifetime, call).force_start()
     _turn_alone(job, plan, feeds, runs)
     for _ in range(CALLERS - 1):
         ended.acquire()
@@ -131,7 +131,7 @@ def _turn_together(job: Job, plan: RunPlan, feeds: Sequence[Array], runs: int) -
     return perf_counter() - start
 
 
-class _Caller(Job):
+class _TimedCaller(Job):
     def abort(self, reason: BaseException | None) -> None:
         """One that has not begun must still run, since its turn waits for it. A run that has begun is stopped."""
         if self.state is RUNNING:

@@ -155,6 +155,7 @@ class Optimizer:
             if tries_one_thread and self._prefers_one_thread(threads, examples, first, sample):
                 kernels += ", with each op on one thread"
             gains = measure(job, self._budget, plain, plan, sample)
+            self._seeds.rewind()  # or the callers' draws would depend on how many runs were timed
             if gains.is_slower:
                 self._faultless.add(cause := f"it was no faster when optimized {kernels}: {gains}")
                 self._chose_plain = True

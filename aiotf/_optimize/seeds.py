@@ -24,15 +24,18 @@ class Seeds:
         if names:
             reads, feeds, assignments = zip(*(_add_access(runtime.graph[name]) for name in names), strict=True)
             self._values = RunPlan(runtime, [], reads, []).run(job, [])
-            self._rewind = RunPlan(runtime, feeds, [], assignments)
+            self._assignments = RunPlan(runtime, feeds, [], assignments)
 
     def __bool__(self) -> bool:
         return bool(self._values)
 
-    def run(self, plan: RunPlan, feeds: Sequence[Array]) -> list[Array]:
-        """Run the plan with the seeds as they were when this object was made."""
+    def rewind(self) -> None:
+        """Give the seeds the values that they had when this object was made."""
         if self._values:
-            self._rewind.run(self._job, self._values)
+            self._assignments.run(self._job, self._values)
+
+    def run(self, plan: RunPlan, feeds: Sequence[Array]) -> list[Array]:
+        self.rewind()
         return plan.run(self._job, feeds)
 
 

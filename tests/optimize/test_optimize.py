@@ -9,6 +9,7 @@ import pytest
 import aiotf
 from aiotf._model.made_inputs import made_inputs
 from aiotf._model.optimize_loaded import optimize_loaded
+from aiotf._optimize import measuring
 from aiotf._optimize import optimizer as optimization
 from aiotf._optimize.answers import difference
 from aiotf._optimize.onednn import onednn_kernels_pay
@@ -104,18 +105,28 @@ async def test_random_answers_cannot_be_checked_even_with_a_seed(log):
     assert "its op RandomUniform makes its answers random" in log()[1]
 
 
-async def test_a_random_layer_whose_seed_is_a_variable_is_optimized_and_goes_on_drawing(log):
-    def build(g, x):
-        handle = g.variable([1, 2], "seed", "int64")
-        seed = g.ReadVariableOp(handle, dtype="int64")
-        moved = g.AssignVariableOp(handle, seed + 1)
-        return dense(g, x + g.StatelessRandomUniform([6], seed, dtype="float32", control_inputs=[moved]))
+def noisy_dense(g, x):
+    handle = g.variable([1, 2], "seed", "int64")
+    seed = g.ReadVariableOp(handle, dtype="int64")
+    moved = g.AssignVariableOp(handle, seed + 1)
+    return dense(g, x + g.StatelessRandomUniform([6], seed, dtype="float32", control_inputs=[moved]))
 
-    async with both(build) as (_, model):
+
+async def test_a_random_layer_whose_seed_is_a_variable_is_optimized_and_goes_on_drawing(log):
+    async with both(noisy_dense) as (_, model):
         assert is_optimized(model), log()
         first, second = [(await model.predict(normal(4, 6)))["y"] for _ in range(2)]
     assert log()[0] == "INFO"
     assert not np.array_equal(first, second)
+
+
+async def test_the_draws_do_not_depend_on_how_long_the_load_measured(monkeypatch):
+    answers = []
+    for share in 0, 5:
+        monkeypatch.setattr(measuring, "SHARE_OF_LOAD", share)
+        async with both(noisy_dense) as (_, model):
+            answers.append(await model.predict(normal(4, 6)))
+    assert_close(*answers)
 
 
 def fussy(g, x):

@@ -34,14 +34,14 @@ Outcome: TypeAlias = tuple[Arrays, Arrays, Cohort | None]
 _LIVE = LiveObject("sequence", "")
 
 
-class Signatures(Protocol):
+class SignatureFinder(Protocol):
     def endpoint(self, name: Any) -> Endpoint: ...
 
 
 class SequenceLifetime(Lifetime):
     """A child of its version's lifetime, which therefore outlasts it. Made and used under LOCK."""
 
-    def __init__(self, versions: Versions, signatures: Signatures) -> None:
+    def __init__(self, versions: Versions, signatures: SignatureFinder) -> None:
         super().__init__("sequence", free=self._drop_state)
         self.pool: Pool = versions.pool
         self.versions = versions

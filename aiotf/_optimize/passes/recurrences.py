@@ -12,7 +12,7 @@ from typing import NamedTuple
 from aiotf._optimize.draft import Draft
 from aiotf._optimize.nodes import Node, Value
 from aiotf._optimize.recurrent.loops import dependents
-from aiotf._optimize.recurrent.scans import Result, Scan, State, read_scan, step_nodes
+from aiotf._optimize.recurrent.scans import LoopState, Result, Scan, read_scan, step_nodes
 from aiotf._optimize.recurrent.stepping import Recurrence, last_step, size_of, take_steps
 from aiotf._optimize.rules import require, rule
 from aiotf._program.kinds import WHILES
@@ -75,7 +75,7 @@ def _choice(mask: Value | None, value: Value) -> _Choice:
     return _Choice(taken, otherwise)
 
 
-def _states_behind(scan: Scan, wanted: list[Value], choose: Callable[[Value], _Choice]) -> dict[Value, State]:
+def _states_behind(scan: Scan, wanted: list[Value], choose: Callable[[Value], _Choice]) -> dict[Value, LoopState]:
     """The states that `wanted` depend on, in this step or an earlier one, as they would be with no mask."""
 
     def read_by(value: Value) -> list[Value]:
@@ -87,7 +87,7 @@ def _states_behind(scan: Scan, wanted: list[Value], choose: Callable[[Value], _C
         return taken
 
     needed = needs_first([state for value in wanted for state in read_by(value)], lambda x: read_by(unmasked(x)))
-    return {state: State(scan.states[state].initial, unmasked(state)) for state in needed}
+    return {state: LoopState(scan.states[state].initial, unmasked(state)) for state in needed}
 
 
 class _Mask:

@@ -18,7 +18,7 @@ _ROWWISE = ELEMENTWISE | {"Maximum", "Minimum", "Selu", "Softplus", "Softsign", 
 _ALL_ROWS = 1  # the bit of the first axis in a StridedSlice's masks
 
 
-class State(NamedTuple):
+class LoopState(NamedTuple):
     initial: Value
     next: Value
 
@@ -43,7 +43,7 @@ class Scan:
     # By the value that stands for its current item, each [steps, rows, width] tensor, as the list that was made of it.
     items: dict[Value, Node] = field(default_factory=dict)
     # By the value that stands for it before a step, each [rows, width] state.
-    states: dict[Value, State] = field(default_factory=dict)
+    states: dict[Value, LoopState] = field(default_factory=dict)
     results: list[Result] = field(default_factory=list)
 
     def is_fixed(self, value: Value) -> bool:
@@ -75,7 +75,7 @@ def read_scan(draft: Draft, loop: Node) -> Scan:
     for old, initial, new, output in variables:
         if old.dtype == DType.float32:
             require(_likely_rank(initial) == 2, "a state does not have two axes")
-            scan.states[old] = State(draft.add("EnsureShape", initial, shape=(None, None)), new)
+            scan.states[old] = LoopState(draft.add("EnsureShape", initial, shape=(None, None)), new)
             scan.results += [Result(output, new, "last")] if output.users else []
         elif output.users:
             scan.results += _stacks(old, initial, new, output, counters)

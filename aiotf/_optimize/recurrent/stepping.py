@@ -13,7 +13,7 @@ from aiotf._optimize.nodes import Node, Value
 from aiotf._optimize.passes.check_magnitudes import check_magnitude
 from aiotf._optimize.patterns import matches
 from aiotf._optimize.recurrent.loops import add_loop
-from aiotf._optimize.recurrent.scans import State
+from aiotf._optimize.recurrent.scans import LoopState
 from aiotf._optimize.rules import attempt, given, require
 from aiotf._values.dtypes import DType
 
@@ -43,7 +43,7 @@ class Recurrence(NamedTuple):
     """`sequences` and `states` are by the values that stand for them in `nodes`, which are one step."""
 
     sequences: Mapping[Value, Value]
-    states: Mapping[Value, State]
+    states: Mapping[Value, LoopState]
     nodes: Sequence[Node]
     wanted: Sequence[Value]
     length: Value  # how many steps to take. It is positive, and no sequence has more.

@@ -15,7 +15,7 @@ _logger = logging.getLogger("aiotf")
 LEAST_BYTES, _MOST_BYTES = 1 << 20, 64 << 20
 _STEP = 4  # a trial multiplies or divides the limit by this
 _LEAST_GAIN = 1.15  # in bytes a second, of the larger limit over the smaller
-# A limit is judged by 8 batches, after 4 that may overlap with earlier ones or be slowed by their new shapes.
+# A limit is judged by 8 batches, after 4 that may run beside earlier ones or be slowed by their new shapes.
 _SETTLING_BATCHES, _MEASURED_BATCHES = 4, 8
 _FEWEST_BATCHES_BETWEEN_TRIALS, _MOST_BATCHES_BETWEEN_TRIALS = 256, 16384
 
@@ -34,6 +34,7 @@ class ByteLimit:
         self._samples: list[tuple[int, float]] = []  # the bytes and seconds of each batch under the present limit
         # A clock that runs slower by the number of batches that are running. By it, each gets its share of the time.
         self._running, self._clock, self._ticked_at = 0, 0.0, 0.0
+        self._changed_at = 0.0  # by that clock. A batch that began earlier was formed under another limit.
 
     def begin(self, others_wait: bool) -> float | None:
         """A batch starts that `LEAST_BYTES` would limit. Returns its start, or None if there is no demand for more."""
@@ -52,9 +53,11 @@ class ByteLimit:
             limit = self.bytes
             if self._batches_to_skip:
                 self._batches_to_skip -= 1
-            elif is_full or self.bytes > LEAST_BYTES:
+            elif start >= self._changed_at and (is_full or self.bytes > LEAST_BYTES):
                 self._samples.append((size, self._clock - start))
                 self._judge()
+                if self.bytes != limit:
+                    self._changed_at = self._clock
         if logs:
             _logger.info(
                 "%s has batches held back by a limit of %d MB of input. That is raised, up to %d MB, if larger "

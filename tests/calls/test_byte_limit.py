@@ -53,6 +53,19 @@ def test_a_limit_that_no_longer_pays_comes_down(traffic):
     assert traffic(limit, lambda rows: rows**1.2, 400)[-1] == 1
 
 
+def test_batches_that_began_before_a_trial_do_not_decide_it(monkeypatch):
+    """Sixteen workers each have a batch of one row running when the limit is raised."""
+    now, limit = [0.0], byte_limit.ByteLimit("m")
+    monkeypatch.setattr(byte_limit, "perf_counter", lambda: now[0])
+    running = [(limit.begin(True), 1) for _ in range(16)]
+    for _ in range(100):
+        start, rows = running.pop(0)
+        now[0] += decoder(rows)
+        limit.end(start, rows * CALL, is_full=True)
+        running.append((limit.begin(True), limit.bytes // CALL))
+    assert limit.bytes > MB
+
+
 def test_it_logs_once_and_only_when_it_holds_a_batch_back(traffic, caplog):
     caplog.set_level(logging.INFO, "aiotf")
     limit = byte_limit.ByteLimit("The signature 's'")

@@ -21,9 +21,9 @@ from aiotf._core.job import Job
 from aiotf._core.lock import LOCK
 from aiotf._graph.analysis import add_shapes, ancestors
 from aiotf._program.kinds import RANKINGS, is_random
-from aiotf._program.rows.proof import Verdict, judge_rows
+from aiotf._program.rows.proof import Input, Verdict, judge_rows
 from aiotf._util.messages import shape_text
-from aiotf._values.dtypes import Array, DType
+from aiotf._values.dtypes import Array, DType, Shape
 from aiotf.errors import Error, InvalidArgumentError
 
 _logger = logging.getLogger("aiotf")
@@ -56,8 +56,8 @@ class Independence:
         self._assumed = settings.assume_independent
         self._sizes = tuple(settings.allowed_sizes)
         self._refused = self._is_sampled = False
-        # The forms of call that the graph has been read for: whether each input is shared, and its rank.
-        self._forms_read: set[tuple[tuple[bool, int], ...]] = set()
+        # The forms of call that the graph has been read for: each input's role, rank and, for a flag, value.
+        self._forms_read: set[tuple[tuple[int, int, bool | None], ...]] = set()
         self._agreed: Counter[int] = Counter()  # the batches that agreed with lone runs, by kind
         self._agreed_for: set[tuple[int, int]] = set()  # each such kind of batch, with the hash of its key
         self._sizes_compared: set[int] = set()
@@ -85,7 +85,7 @@ class Independence:
             raise NotBatchable
         if key is None:
             return
-        form = tuple([(role == SHARED, array.ndim) for (role, _), array in zip(key, arrays, strict=True)])
+        form = tuple([(role, array.ndim, _flag(array)) for (role, _), array in zip(key, arrays, strict=True)])
         if form in self._forms_read:
             return
         for label, shape in self._layout.outputs:
@@ -100,13 +100,13 @@ class Independence:
                 self._note_doubt(verdict.doubt)
         self._forms_read.add(form)
 
-    def _follow_rows(self, form: Sequence[tuple[bool, int]]) -> Verdict:
+    def _follow_rows(self, form: Sequence[tuple[int, int, bool | None]]) -> Verdict:
         plan = self._endpoint.saved_plan
         run, program = plan.elements(), plan.program()
         add_shapes(program, ancestors(run.roots, set(run.feeds)))
         feeds = {
-            feed.name: (feed.shape if len(feed.shape or ()) == rank else (None,) * rank, not is_shared)
-            for feed, (is_shared, rank) in zip(run.feeds, form, strict=True)
+            feed.name: Input(_shape_of_rank(feed.shape, rank), role != SHARED, flag)
+            for feed, (role, rank, flag) in zip(run.feeds, form, strict=True)
         }
         labels = (label for label, _ in self._layout.outputs)
         return judge_rows(program, feeds, dict(zip(labels, plan.fetch_names, strict=True)))
@@ -260,6 +260,14 @@ class Independence:
             remedy = " If its rows are independent all the same, pass {}." * may_be_assumed
             wording = {"for_command_line": text + remedy.format("--assume-independent")}
             _logger.warning("%s%s", text, remedy.format("Batching(assume_independent=True)"), extra=wording)
+
+
+def _shape_of_rank(shape: Shape, rank: int) -> Shape:
+    return shape if shape is not None and len(shape) == rank else (None,) * rank
+
+
+def _flag(array: Array) -> bool | None:
+    return bool(array) if not array.ndim and array.dtype.kind == "b" else None
 
 
 def _is_inexact(array: Array) -> bool:

@@ -69,6 +69,8 @@ def _on_last_axes(op: Op) -> Fact:
     if op.added.mixed:
         return Fact()
     _require_shared(op, 1)
+    if op.type == "TopKV2":
+        return Fact((*shape[:kept], *op.sizes(1)))
     return Fact(shape if _KEEPING_SIZES.fullmatch(op.type) else shape[:kept] + (None,) * given)
 
 
@@ -184,6 +186,12 @@ def _random(op: Op) -> Fact:
     if op.type.startswith("Stateless") and fact.follows_the_batch:
         op.doubt()  # with a fixed seed, a row's numbers depend on its place
     return fact
+
+
+@rule("RandomShuffle StatelessShuffle")
+def _shuffle(op: Op) -> Fact:
+    op.combine(op.shape(0)[:1])
+    return Fact(op.shape(0))
 
 
 @rule("Multinomial")

@@ -7,7 +7,7 @@ from typing import Any
 
 from aiotf._program.rows.facts import CLEAN, Fact, Note, Padded, Rows, Size, Sizes, Taints, lie_alike
 from aiotf._program.rows.op import Op, rule, sizes_of
-from aiotf._program.rows.sizes import INTEGERS, calculate, shape_taints
+from aiotf._program.rows.sizes import INTEGERS, calculate, evaluate_other_sizes, shape_taints
 from aiotf._values.dtypes import DType
 
 
@@ -70,8 +70,11 @@ def aligned(op: Op, sizes: Sequence[Size]) -> Size:
     BiasAdd BiasAddV1
 """)
 def _element_wise(op: Op) -> Fact:
-    if (special := _of_bookkeeping(op)) is not None:
+    if (special := _of_bookkeeping(op) or evaluate_other_sizes(op)) is not None:
         return special
+    if op.type.startswith("Select") and op.inputs[0].value in ((True,), (False,)):
+        unchosen = 2 if op.inputs[0].value == (True,) else 1
+        op.take(unchosen, shape_taints(op.inputs[unchosen]))
     shapes = [fact.shape for fact in op.inputs if fact.shape is not None]
     if len(shapes) < len(op.inputs):
         if not any(fact.follows_the_batch for fact in op.inputs):

@@ -35,6 +35,13 @@ class Padded:
         return Taints(mixed=f"{self.culprit} gives a width that depends on the other rows")
 
 
+@dataclass(frozen=True)
+class FromCount:
+    """One element of a small tensor that was computed from the number of rows, as the first of `shape + 1` is."""
+
+    culprit: str
+
+
 class Cursor(enum.Enum):
     """The values that steer a loop which takes one row at a time, as `map_fn` does."""
 
@@ -88,6 +95,7 @@ class Note(enum.Enum):
     """What only the next op can make use of."""
 
     UNREACHED = enum.auto()  # the way back into a TF1 loop, on the first pass
+    NOT_TAKEN = enum.auto()  # it is in the branch of a TF1 `cond` that the condition is known not to choose
     UNIFORM = enum.auto()  # all of its elements are equal
     AT_LEAST = enum.auto()  # it is no less than `detail`
     COUNTS = enum.auto()  # it has each row's number of elements on the axis `detail`
@@ -102,7 +110,7 @@ class Fact:
     """A list of tensors has the fact of their stack, and a variable's handle that of its value."""
 
     shape: Sizes | None = None
-    value: tuple[Any, ...] | None = None  # the elements of a small tensor: numbers, `Size`s and `Cursor`s
+    value: tuple[Any, ...] | None = None  # the elements of a small tensor: numbers, `Size`s and the like
     positions: Positions | None = None
     fill: float | None = None  # what its `Padded` axis is padded with
     taints: Taints = CLEAN
@@ -129,6 +137,8 @@ class Fact:
         for element in self.value or ():
             if isinstance(element, Padded):
                 taints |= element.as_taints()
+            elif isinstance(element, FromCount):
+                taints |= Taints(placed=element.culprit)
             elif isinstance(element, Cursor):
                 taints |= Taints(placed=user, doubt=user)
             elif isinstance(element, Rows):

@@ -22,7 +22,9 @@ def _pick(op: Op, size: Size, index: int, column: int | None = None) -> None:
         op.mix()
     elif indices.value == (Cursor.THIS_ROW,) and size == ROWS:
         op.take(index, indices.taints | Taints(is_one_row=True))
-    elif (taints := indices.taints_as_data(op.label)).doubt or (taints.placed and indices.shape != ()):
+    elif (taints := indices.taints_as_data(op.label)).doubt or (
+        taints.placed and (indices.shape != () or taints.is_one_row)
+    ):
         if size.ragged:
             raise Unclear
         op.take(index, taints._replace(placed="") | Taints(doubt=op.label, is_one_row=indices.row_axis is None))
@@ -187,11 +189,15 @@ def _whole_list(op: Op) -> Fact:
         # `stack` and `unstack` give all the indices in order.
         if not op.node.input[1].partition(":")[0].rstrip("_0123456789").endswith("range"):
             raise Unclear
-        op.take(1, CLEAN)
+        if op.inputs[index].row_axis == 0 and op.positions(1) is None:
+            op.doubt()
+        op.take(1, Taints(mixed=op.inputs[1].taints.mixed))
     else:
         op.take(1, CLEAN)  # the shape of its elements
     fact = op.inputs[index]
-    return Fact(None if fact.note is Note.EMPTY_LIST else fact.shape)
+    is_of_indices = op.type == "TensorListFromTensor" and fact.shape == (ROWS,)
+    positions = op.positions(0) if is_of_indices else None
+    return Fact(None if fact.note is Note.EMPTY_LIST else fact.shape, positions=positions)
 
 
 @rule("TensorListLength TensorArraySizeV3")
@@ -208,6 +214,9 @@ def _read_item(op: Op) -> Fact:
     if op.inputs[index].note is Note.EMPTY_LIST:
         return Fact(note=Note.UNREACHED)
     length, *item = op.shape(index)
+    is_at_this_row = not item and op.inputs[1].value == (Cursor.THIS_ROW,)
+    if is_at_this_row and (found := op.inputs[index].positions) and found.target == ROWS and op.positions(index):
+        return op.take(1)  # as in `map_fn(f, range(rows))`
     _pick(op, length, 1)
     return Fact(tuple(item))
 
@@ -228,6 +237,8 @@ def _write_item(op: Op) -> Fact:
         taints = taints._replace(is_one_row=False)
     elif grows:
         length = None
+    if before.shape is None and op.taken(1).doubt:  # the list's length is lost, but may be the number of rows
+        op.take(1, op.taken(1)._replace(placed=""))
     after = Fact(None if element.shape is None else (length, *element.shape), taints=taints)
     if element.shape is None and isinstance(length, Rows) and not (taints.mixed or taints.uneven):
         after = Fact(taints=taints | Taints(doubt=op.label))

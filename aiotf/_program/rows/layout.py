@@ -64,6 +64,10 @@ def reshaped(op: Op, source: Sizes, target: list[Any]) -> Sizes:
         sizes[new_axis] = rows
     else:
         sizes[new_axis] = _reshaped_rows(op, outer, inner, is_one_each=stated == ROWS)
+        # With a row's length unknown, [rows, n] to [-1, 4] may succeed by giving one row's last elements to the next.
+        known = product(size for size in (rows.each, *source[axis + 1 :]) if size is not None)
+        if stated_axis is None and inner[0] is None and inner[1] is not None and _ratio(known, inner[1]) is None:
+            op.doubt()
     return tuple(sizes)
 
 
@@ -111,6 +115,8 @@ def _squeeze(op: Op) -> Fact:
 @rule("Transpose ConjugateTranspose")
 def _transpose(op: Op) -> Fact:
     shape, positions = op.shape(0), op.inputs[0].positions
+    if None in op.sizes(1):
+        raise Unclear(lost=True)
     order = op.axes(1, len(shape))
     fact = moved(op, [shape[axis] for axis in order])
     if positions and positions.column is not None:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any, TypeAlias
 
 from aiotf._program.program import describe
-from aiotf._program.rows.facts import CLEAN, ROWS, Fact, Note, Padded, Positions, Rows, Size, Sizes, Taints
+from aiotf._program.rows.facts import CLEAN, ROWS, Fact, FromCount, Note, Padded, Positions, Rows, Size, Sizes, Taints
 
 # The values of these ops' inputs decide the shapes of their outputs.
 _UNEVEN = re.compile(
@@ -68,6 +68,8 @@ class Op:
         if fact.taints.mixed or fact.taints.placed or fact.taints.uneven or fact.positions:
             raise Unclear
         if fact.value is not None:
+            if any(isinstance(element, FromCount) for element in fact.value):
+                raise Unclear(lost=True)
             return list(fact.value)
         count = product(self.shape(index))
         if not isinstance(count, int):
@@ -144,7 +146,11 @@ class Op:
             shape = outputs[0].shape or ()
             diagonal = Fact(shape[:-1], taints=taints) if shape[-2:] == (ROWS, ROWS) else None
             return [Fact(taints=taints | self.added, note=Note.PAIRS if diagonal else None, detail=diagonal)]
-        return [_refined(fact, static).tainted(taints) for fact, static in self._with_static_shapes(outputs)]
+        outputs = [_refined(fact, static).tainted(taints) for fact, static in self._with_static_shapes(outputs)]
+        if self.added.mixed and any(isinstance(size, Padded) for fact in self.inputs for size in fact.shape or ()):
+            # A size that was computed from a padded one is not the same alone, as None would claim.
+            return [_refined(fact, (Padded(self.label),) * len(fact.shape or ())) for fact in outputs]
+        return outputs
 
     def guess(self, lost: bool = False) -> list[Fact]:
         """The outputs of an op that no rule can follow."""
@@ -212,6 +218,8 @@ def product(sizes: Iterable[Size]) -> Any:
     """The `Size` of these axes taken as one."""
     result: Size = 1
     for size in sizes:
+        if isinstance(size, FromCount):
+            raise Unclear
         if isinstance(size, Padded | Rows) and not isinstance(result, Padded):
             result, size = size, result
         if isinstance(result, Padded):
@@ -229,7 +237,7 @@ def product(sizes: Iterable[Size]) -> Any:
 
 
 def _refined(fact: Fact, static: Sizes | None) -> Fact:
-    """With the sizes that TensorFlow knows and the rule does not."""
+    """With `static`'s sizes in place of those that the rule does not know."""
     if fact.shape is None or static is None or len(static) != len(fact.shape) or None not in fact.shape:
         return fact
     return replace(

@@ -1,5 +1,6 @@
 """Follows the rows through a program's ops, branches and loops, and judges its outputs."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ from aiotf._program.rows.sizes import evaluate
 from aiotf._values.dtypes import DType, Shape
 
 _MOST_PASSES = 32  # over a loop's body. Its facts settle in two or three.
+_NOT_TAKEN = Fact(note=Note.NOT_TAKEN)
 
 
 class Verdict(NamedTuple):
@@ -25,12 +27,19 @@ class Verdict(NamedTuple):
     doubt: str = ""  # the op through which they could not be followed
 
 
-def judge_rows(program: Program, feeds: Mapping[str, tuple[Shape, bool]], outputs: Mapping[str, str]) -> Verdict:
-    """`feeds` has each fed tensor's shape, and whether its first axis is the rows. `outputs` has tensors by label."""
-    given = {
-        Reference.parse(name): Fact((ROWS, *shape[1:]) if shape and has_rows else shape)
-        for name, (shape, has_rows) in feeds.items()
-    }
+class Input(NamedTuple):
+    shape: Shape
+    has_rows: bool  # on its first axis
+    flag: bool | None = None  # the value of a boolean scalar, such as `training`, which may rule a branch out
+
+    def fact(self) -> Fact:
+        shape = (ROWS, *self.shape[1:]) if self.shape and self.has_rows else self.shape
+        return Fact(shape, None if self.flag is None else (self.flag,))
+
+
+def judge_rows(program: Program, feeds: Mapping[str, Input], outputs: Mapping[str, str]) -> Verdict:
+    """`feeds` goes by the names of tensors. `outputs` has such names by label."""
+    given = {Reference.parse(name): feed.fact() for name, feed in feeds.items()}
     try:
         fact_about = _RowFlow(program).run(program.nodes, given)
     except Exception as error:  # as from a recursive or malformed function. No call may fail for it.
@@ -67,6 +76,8 @@ class _RowFlow(Flow[Fact]):
         op = Op(node, inputs)
         if op.type == "IdentityN":
             return inputs
+        if _NOT_TAKEN in inputs and not op.type.endswith("Merge"):
+            return [_NOT_TAKEN]
         if op.type in kinds.BRANCHES:
             return self._branch(op)
         if op.type in kinds.WHILES:
@@ -208,11 +219,16 @@ def _step_in_tf1_control_flow(op: Op) -> list[Fact]:
     if op.type == "LoopCond":
         return [Fact((), note=Note.LOOP_CONDITION, detail=first.taints_as_data(op.label))]
     if op.type.endswith("Merge"):
-        fact = first
-        for other in op.inputs[1:]:
-            fact = either(fact, other, op.label)
+        taken = [fact for fact in op.inputs if fact.note not in (Note.NOT_TAKEN, Note.UNREACHED)] or [first]
+        fact = functools.reduce(lambda fact, other: either(fact, other, op.label), taken)
+        if fact.taints.mixed and len({other.shape for other in taken}) > 1:  # other rows may have chosen its shape
+            fact = replace(fact, shape=None)
         return [fact, Fact((), taints=fact.taints)]
     if last.note is Note.LOOP_CONDITION:
         return [_leaving(first, last.detail, op.label), _in_loop(first, last.detail)]
     taints = _as_condition(last.taints_as_data(op.label), op.label)
-    return [Fact((), taints=taints) if op.node.input[0] == op.node.input[1] else first.tainted(taints)]
+    if op.node.input[0] == op.node.input[1]:  # the branches' constants depend on this one, by a control input
+        return [Fact((), taints=taints)]
+    if last.value in ((True,), (False,)) and not any(last.taints):
+        return [_NOT_TAKEN, first] if last.value == (True,) else [first, _NOT_TAKEN]
+    return [first.tainted(taints)]

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from aiotf._program.rows.facts import CLEAN, ROWS, Cursor, Fact, Note, Padded, Rows, Taints
+from aiotf._program.rows.facts import CLEAN, ROWS, Cursor, Fact, FromCount, Note, Padded, Rows, Taints
 from aiotf._program.rows.op import Op, Unclear, product, rule, sizes_of
 from aiotf._values.dtypes import Array, DType
 from aiotf._values.tensors import array_from_proto
@@ -50,6 +50,8 @@ def calculate(op: Op, *operands: Any) -> Any:
         return operands[1] if first else last
     if kind == "Cast" and op.attr("DstT", "type") in INTEGERS:
         return int(first) if isinstance(first, bool | float) and math.isfinite(first) else first
+    if any(isinstance(operand, FromCount) for operand in operands):
+        raise Unclear
     if not any(isinstance(operand, Rows | Padded | Cursor) for operand in operands):
         if kind == "Cast":
             return first if first in (0, 1) and op.attr("DstT", "type") != DType.bool else None
@@ -99,14 +101,36 @@ def evaluate(op: Op) -> Fact | None:
     function = _ON_ARRAYS.get(op.type)
     if function is None and op.type not in _ARITHMETIC and op.type not in ("Cast", "Select", "SelectV2"):
         return None
+    return _evaluated(op, function or _for_each_element(calculate))
+
+
+def evaluate_other_sizes(op: Op) -> Fact | None:
+    """For an element-wise op on a whole shape. In `cast(shape(x), float32)`, only the first size follows the batch."""
+    elements = [element for fact in op.inputs for element in fact.value or ()]
+    if any(isinstance(x, Padded | Cursor) or (isinstance(x, Rows) and x.ragged) for x in elements):
+        return None
+    if not any(isinstance(element, Rows | FromCount) for element in elements):
+        return None
+    return _evaluated(op, _for_each_element(_calculate_or_mark))
+
+
+def _calculate_or_mark(op: Op, *operands: Any) -> Any:
+    try:
+        return calculate(op, *operands)
+    except (Unclear, TypeError):
+        return FromCount(op.label)
+
+
+def _for_each_element(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda op, *arrays: np.frompyfunc(lambda *operands: function(op, *operands), len(arrays), 1)(*arrays)
+
+
+def _evaluated(op: Op, function: Callable[..., Any]) -> Fact | None:
     if all(fact.value is None for fact in op.inputs) or not all(map(_is_small, op.inputs)):
         return None
     arrays = [np.array(x.value or [None] * math.prod(x.shape), object).reshape(x.shape) for x in op.inputs]  # type: ignore[arg-type]
     try:
-        if function is None:
-            result = np.frompyfunc(lambda *operands: calculate(op, *operands), len(arrays), 1)(*arrays)
-        else:
-            result = function(op, *arrays)
+        result = function(op, *arrays)
     except (Unclear, TypeError, ValueError, IndexError):  # as from an index that is not known
         return None
     result = np.asarray(result, object)
@@ -114,7 +138,10 @@ def evaluate(op: Op) -> Fact | None:
         return None
     for index in range(len(arrays)):
         op.take(index)
-    return Fact(result.shape, tuple(result.flat))
+    fact = Fact(result.shape, tuple(result.flat))
+    if result.size and all(isinstance(element, FromCount) for element in result.flat):
+        return Fact(result.shape, taints=fact.taints_as_data(op.label))
+    return fact
 
 
 def _is_small(fact: Fact) -> bool:

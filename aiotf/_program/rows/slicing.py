@@ -33,8 +33,12 @@ def _slice(op: Op) -> Fact:
 def _strided_slice(op: Op) -> Fact:
     begin = op.inputs[1].taints
     takes_one = op.attr("shrink_axis_mask", "i") & 1 and op.shape(0)[0] == ROWS
-    if takes_one and begin.placed and not begin.doubt:  # as `x[n - 1]` does, outside any loop
-        op.mix()
+    if takes_one and begin.placed:
+        if begin.doubt or begin.is_one_row:  # a loop may be going through the rows
+            for index in 1, 2, 3:
+                op.take(index, op.taken(index)._replace(placed="") | Taints(doubt=op.label, is_one_row=True))
+        else:  # as `x[n - 1]` does
+            op.mix()
         return Fact()
     items = subscripts(op, len(op.shape(0)))
     splits = op.inputs[0].positions

@@ -162,3 +162,12 @@ async def test_rows_are_not_assumed_first_after_a_transpose_in_an_unknown_order(
     x = rows()
     steps = op("Transpose", x, op("InvertPermutation", x.graph.constant([1, 0], "int32")))
     assert await verdict(op("Sum", steps, 0), {"x": ROWS}) == "sampled"
+
+
+async def test_nor_after_a_reshape_to_sizes_that_are_all_unknown(verdict):
+    """The gradient of a reduction works out its shapes in this way."""
+    x = rows()
+    steps = op("Transpose", x, [1, 0])
+    kept = op("DynamicStitch", [x.graph.constant(at, "int32") for at in ([0, 1], [0])], [op("Shape", steps), [1]])
+    largest = op("Reshape", op("Max", steps, 0), op("Bitcast", kept, type="int32"))
+    assert await verdict(op("Sum", steps - largest, 0), {"x": ROWS}) == "sampled"

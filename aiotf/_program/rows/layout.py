@@ -42,7 +42,7 @@ def reshaped(op: Op, source: Sizes, target: list[Any]) -> Sizes:
         rest = _ratio(product(source), product(size for size in target if size != -1))
         return tuple(rest if size == -1 else size for size in target)
     if axis is None or (stated_axis is None and -1 not in target):
-        raise Unclear
+        raise Unclear(lost=set(target) == {None})
     new_axis = target.index(-1) if stated_axis is None else stated_axis
     rows, sizes = cast(Rows, source[axis]), [None if size == -1 else size for size in target]
     stated = target[new_axis]

@@ -13,13 +13,14 @@ from aiotf._platform import global_pool_switch
 from aiotf._session.serial_copy import SERIAL_COPY, CopyingJob, can_copy
 from aiotf._stopping.flag import STOP
 from aiotf._util.cpus import usable_cpus
+from aiotf._values import protos
 from aiotf.native import live_handles, load
 from aiotf.testing import assert_no_leaks
 from tests.optimize.test_optimize import assert_alike, both, normal
 from tests.stopping.test_models import cancel_in_tensorflow
 from tests.stopping.test_models import outcomes as outcomes
 from tests.support import occupied, until
-from tests.support.passes import ANY_IMAGE
+from tests.support.passes import ANY_IMAGE, Builder
 from tests.support.sequences import resident_tensors
 
 pytestmark = pytest.mark.anyio
@@ -177,6 +178,7 @@ NEVER_COPIED = {
     "a branch": (lambda g, x: network(g, g.graph.cond(g.Size(x) > 9, lambda: x, lambda: -x)), {}),
     "large constants": (lambda g, x: network(g, x) + g.Gather(g.w(2000, 256), g.Size(x) // 10**6), {}),
     "one thread already": (network, {"config": aiotf.Config(intra_op_threads=1)}),
+    "a timeout of its session's": (network, {"config": protos.ConfigProto(operation_timeout_in_ms=60_000)}),
 }
 
 
@@ -184,4 +186,13 @@ NEVER_COPIED = {
 async def test_what_is_never_copied(name):
     build, settings = NEVER_COPIED[name]
     async with both(build, ANY_IMAGE, warmup=SAMPLE, **settings) as (_, model):
+        assert chooser_of(model) is None
+
+
+async def test_a_signature_that_takes_integers_is_never_copied():
+    """An integer may be a length, and then the shapes of the inputs do not settle the work."""
+    g = Builder()
+    x = g.graph.placeholder("int32", ANY_IMAGE)
+    ends = {"inputs": {"x": x}, "outputs": {"y": network(g, g.Cast(x, DstT="float32"))}, "init": g.initializers}
+    async with await aiotf.Model.from_graph(g.graph, **ends, optimize=True) as model:
         assert chooser_of(model) is None

@@ -8,6 +8,7 @@ import pytest
 
 import aiotf
 from aiotf._model.profile import _Span
+from aiotf._optimize.onednn import onednn_kernels_pay
 from aiotf.errors import ClosedError, DeadlineExceededError, InvalidArgumentError
 from tests.support import FOR_EVER, ROOT, SHARED_MODELS, calls, needs_shared_models, occupied, until
 
@@ -106,7 +107,8 @@ async def test_an_optimized_model_shows_its_own_ops_under_the_users_names():
     for optimize in False, True:
         async with await aiotf.Model.load(DIGITS, optimize=optimize) as model:
             profiles.append(await model.profile(np.ones((2, 64), np.float32)))
-    plain, optimized = profiles
+    optimized = profiles[1]
     assert_only_the_models_own(optimized)
-    assert len(optimized.ops) < len(plain.ops)
+    # Before oneDNN's kernels, an optimized run checks that the input is finite.
+    assert ["L2Loss" in {op.type for op in profile.ops} for profile in profiles] == [False, onednn_kernels_pay()]
     assert any("MatMul" in op.type and "dense" in op.name for op in optimized.ops)

@@ -104,7 +104,7 @@ async def test_a_load_that_times_out_while_it_measures_leaves_nothing(monkeypatc
     alone, reached = measuring._turn_alone, []
 
     def skip_lone_turns(job, plan, feeds, runs):
-        if isinstance(job, measuring._Caller):
+        if isinstance(job, measuring._TimedCaller):
             reached.append(job)
             return alone(job, plan, feeds, runs)
         return alone(job, plan, feeds, runs if together else 1)

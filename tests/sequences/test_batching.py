@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import random
+import re
 
 import anyio
 import numpy as np
@@ -21,6 +22,7 @@ from tests.support.sequences import PADDED, PLACE_BYTES, STATE, ByHand, assert_s
 pytestmark = pytest.mark.anyio
 on_asyncio = pytest.mark.parametrize("anyio_backend", ["asyncio"])
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
+CHUNKS_NOT_PADDED = "The signature 'chunks' .* without padding. The output 'next_history' has rows whose shape"
 
 
 async def begun(model, *lengths):
@@ -77,6 +79,20 @@ async def test_answers_and_states_are_those_of_running_alone(load, plain, caplog
         for sequence, reference in zip(sequences, by_hand, strict=True):
             assert_same(await sequence.state(), reference.kept)
     assert warning in caplog.messages[-1] if warning else not caplog.messages
+
+
+@on_asyncio
+async def test_new_tokens_that_only_look_like_a_mask_over_the_state_get_their_own_answers(load, plain, caplog):
+    lengths = [2, 9]
+    async with await load(batching=PADDED) as model:
+        sequences, by_hand = await begun(model, *lengths), [ByHand(plain) for _ in lengths]
+        chunks = [{"chunk": [np.arange(length) + 1]} for length in lengths]
+        found = await together(model, [(*pair, "chunks") for pair in zip(sequences, chunks, strict=True)])
+        for length, chunk, outputs, sequence, reference in zip(lengths, chunks, found, sequences, by_hand, strict=True):
+            await reference.predict({"chunk": [np.arange(length) % 7 + 1]}, "begin")
+            assert_same(outputs, await reference.predict(chunk, "chunks"))
+            assert_same(await sequence.state(), reference.kept)
+    assert re.match(CHUNKS_NOT_PADDED, *caplog.messages)
 
 
 @on_asyncio
@@ -296,7 +312,9 @@ async def test_random_lives_give_the_answers_of_running_alone(load, folder, seed
     async with await load(batching=batching) as model, anyio.create_task_group() as group:
         for number in range(8):
             group.start_soon(live_lives, number)
-    assert max(model.stats().batch_sizes) > 2 and not caplog.messages
+    assert max(model.stats().batch_sizes) > 2
+    # Whether two chunks happen to look as if they span their states depends on which steps meet in a batch.
+    assert [message for message in caplog.messages if not re.match(CHUNKS_NOT_PADDED, message)] == []
     for version in "cases", "doubled":
         async with await aiotf.Model.load(folder / version, diagnose=False) as plain:
             for _, steps, state in (life for life in lives if life[0] == version):

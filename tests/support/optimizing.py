@@ -11,7 +11,9 @@ def assert_close(found, expected, share=1e-4):
     for name, value in expected.items():
         assert (found[name].dtype, found[name].shape) == (value.dtype, value.shape)
         if value.dtype.kind == "f" and value.size > 1:
-            np.testing.assert_allclose(found[name], value, rtol=0, atol=share * np.ptp(value))
+            # As in the check at load, the range is at least a tenth of the largest value, whose rounding it shares.
+            span = max(np.ptp(value), np.abs(value).max() / 10)
+            np.testing.assert_allclose(found[name], value, rtol=0, atol=share * span)
         elif value.dtype.kind == "f":
             np.testing.assert_allclose(found[name], value, rtol=share)
         else:

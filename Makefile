@@ -25,9 +25,11 @@ test-oldest:
 	$(MAKE) test-all $(OLDEST) ARGS="-m slow tests/optimize tests/stopping"
 
 # These two take the tests marked `everywhere`. With ARGS='-m "not slow"' they take those of `make test`.
+# The extension modules of Polars and of FastAPI's pydantic do not load under Wine 8.
+test-windows: LEFT_OUT := $(addprefix --ignore=tests/,asgi/test_cancel_on_disconnect.py model/test_tables.py serving/test_app.py)
 test-windows test-arm: test-%: $(VENV)/.extra-test
 	$(BIN)/python -m pip install --quiet uv
-	PATH="$(abspath $(BIN)):$$PATH" tests/platforms/$*.sh -m pytest -m everywhere $(ARGS)
+	PATH="$(abspath $(BIN)):$$PATH" tests/platforms/$*.sh -m pytest -m everywhere $(LEFT_OUT) $(ARGS)
 
 # A real S3 server. Without it, the tests of s3:// skip.
 build/minio/bin/minio:

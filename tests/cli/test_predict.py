@@ -168,7 +168,7 @@ def test_a_full_disk_behind_standard_output_gets_one_line(model):
 
 @pytest.mark.anyio
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, getattr(signal, "SIGKILL", None)])
 @pytest.mark.slow
 @pytest.mark.posix
 async def test_an_interrupted_run_leaves_no_output(model, tmp_path, number):

@@ -7,14 +7,17 @@ import sys
 import pytest
 
 import aiotf
-from tests.support import ROOT, loopback
+from tests.support import ROOT
 
 CHECKS = sorted(path.name for path in (ROOT / "tests" / "cluster").glob("check_*.py"))
 
 
 @pytest.mark.slow
+@pytest.mark.linux
 @pytest.mark.parametrize("checks", CHECKS)
 def test_across_processes(checks):
+    from tests.support import loopback
+
     inner = [sys.executable, "-m", "pytest", "-q", "--timeout=120", "-p", "no:cacheprovider", f"tests/cluster/{checks}"]
     command = [sys.executable, "-m", "tests.support.loopback", *inner]
     finished = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=280)

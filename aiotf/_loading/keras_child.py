@@ -34,7 +34,10 @@ class Refusal(Exception):
 
 
 def main(file: str, folder: str, refusal: str) -> None:
-    threading.Thread(target=_exit_with_parent, args=[Path(folder).parent], daemon=True).start()
+    # On Windows, a library that looks at standard input as it loads would wait for the read that watches the parent.
+    lifeline = os.dup(0)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    threading.Thread(target=_exit_with_parent, args=[lifeline, Path(folder).parent], daemon=True).start()
     try:
         config, version = _read_config(file)
         # Before version 3.11.3, Keras ignores safe mode for an .h5 file.
@@ -46,8 +49,8 @@ def main(file: str, folder: str, refusal: str) -> None:
     os._exit(0)  # TensorFlow takes most of a second to shut down
 
 
-def _exit_with_parent(scratch: Path) -> None:
-    os.read(0, 1)
+def _exit_with_parent(lifeline: int, scratch: Path) -> None:
+    os.read(lifeline, 1)
     shutil.rmtree(scratch, ignore_errors=True)
     os._exit(1)
 

@@ -114,7 +114,8 @@ class FileOutput:
 
     def save(self, progress: Progress) -> None:
         if self._identity and progress.records > self.saved_records:
-            os.fsync(self._partial.fileno())
+            if not self._partial.closed:  # On Windows, a `finish` that failed has synced and closed it.
+                os.fsync(self._partial.fileno())
             with self._replacing(self._progress_path) as file:
                 file.write(checkpoint.serialize(self._identity, progress))
             self.saved_records = progress.records

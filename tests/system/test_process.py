@@ -36,6 +36,7 @@ LONG_RUNS = [("loop:0", FOR_EVER), ("dequeue:0", 0), ("chain:0", 4000)]
 
 
 @pytest.mark.everywhere
+@pytest.mark.linux
 def test_import_loads_nothing_native_and_use_never_imports_tensorflow(exports):
     source = """
         import asyncio, sys, aiotf, aiotf.testing

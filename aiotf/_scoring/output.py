@@ -147,7 +147,7 @@ class FileOutput:
 
     def abandon(self, could_resume: bool) -> None:
         """Leaves nothing behind, unless there is progress that `--resume` could use, or a finished result."""
-        with self._partial, contextlib.suppress(OSError):
+        with contextlib.closing(self._partial), contextlib.suppress(OSError):
             if self._has_started and not could_resume:
                 self._forget()
             if not self._progress_path.exists() and not self._is_complete:

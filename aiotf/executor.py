@@ -12,8 +12,8 @@ from aiotf._core.lifetime import Closeable, Lifetime
 from aiotf._core.lock import LOCK
 from aiotf._core.threads import Threads, start_background_threads
 from aiotf._core.wakeup import wait
+from aiotf._platform.cpus import usable_cpus
 from aiotf._util.checks import require_count
-from aiotf._util.cpus import usable_cpus
 from aiotf.errors import InvalidArgumentError, OverloadedError
 
 __all__ = ["Executor"]

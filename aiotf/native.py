@@ -23,8 +23,8 @@ from aiotf import errors
 from aiotf._core.fork import refuse_in_unsafe_child, reset_in_child
 from aiotf._core.reaper import defer
 from aiotf._core.threads import start_background_threads
-from aiotf._platform import library_in, preload
-from aiotf._util.notices import set_abseil_log_level, without_load_notice
+from aiotf._platform.library import library_in, preload
+from aiotf._platform.notices import set_abseil_log_level, without_load_notice
 from aiotf.errors import LibraryError
 
 

@@ -18,7 +18,7 @@ from aiotf._core.job import WAITING
 from aiotf._core.lock import LOCK
 from aiotf._core.threads import Bell
 from aiotf._core.wakeup import deadline_error
-from aiotf._util.cpus import usable_cpus
+from aiotf._platform.cpus import usable_cpus
 from aiotf.errors import Error
 
 # A batch that is held open looks this often whether the session is closing or its callers have left.

@@ -1,10 +1,12 @@
-"""Ctrl-C and SIGTERM. Both end a command with a KeyboardInterrupt that holds the signal's number."""
+"""Ctrl-C and the other `ENDING_SIGNALS` end a command with a KeyboardInterrupt that holds the signal's number."""
 
 import asyncio
 import signal
 from collections.abc import Awaitable, Callable
 from types import FrameType
 from typing import TypeVar
+
+from aiotf._platform import ENDING_SIGNALS
 
 _T = TypeVar("_T")
 
@@ -47,5 +49,5 @@ def run_cancelling_on_signals(main: Callable[[], Awaitable[_T]]) -> _T:
 
 
 def _handle_signals(handler: Callable[[int, FrameType | None], None]) -> None:
-    for number in signal.SIGINT, signal.SIGTERM:
+    for number in ENDING_SIGNALS:
         signal.signal(number, handler)

@@ -15,7 +15,7 @@ from urllib.parse import quote
 from aiotf import Batching
 from aiotf._cli import flag_types, opening, tf_serving_flags
 from aiotf._model.warmup import auto_with_repeats
-from aiotf._util.cpus import usable_cpus
+from aiotf._platform.cpus import usable_cpus
 from aiotf._util.extras import needs_extra
 from aiotf._util.terminal import one_line
 from aiotf.errors import InvalidArgumentError

@@ -5,14 +5,14 @@ import ctypes
 import importlib.util
 import mmap
 import os
-import sys
 import threading
 from collections.abc import Iterable
 from pathlib import Path
 from typing import TypeAlias
 
 from aiotf._ops.registry import reread_registered_ops
-from aiotf._platform import FRAMEWORK_NAME, OP_LIBRARY_SUFFIXES
+from aiotf._platform import IS_LINUX
+from aiotf._platform.library import FRAMEWORK_NAME, OP_LIBRARY_SUFFIXES
 from aiotf._util.checks import require_path
 from aiotf.errors import NotFoundError
 from aiotf.native import call, load, without_gil
@@ -43,7 +43,7 @@ def load_op_libraries(libraries: Iterable[str | os.PathLike[str]]) -> None:
 
 def _python_shares_framework() -> bool:
     """Whether `import tensorflow` makes this build's symbols global, as 2.21's does. Its op libraries rely on that."""
-    return sys.platform == "linux" and Path(load()._name).with_name("python").joinpath(_GLOBAL_FLAGS).is_file()
+    return IS_LINUX and Path(load()._name).with_name("python").joinpath(_GLOBAL_FLAGS).is_file()
 
 
 def _share_framework() -> None:

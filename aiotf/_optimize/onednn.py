@@ -3,7 +3,8 @@
 import os
 
 from aiotf._ops.registry import registered_ops
-from aiotf._platform import cpu_has, onednn_is_enabled
+from aiotf._platform.cpus import cpu_has
+from aiotf._platform.library import onednn_is_enabled
 from aiotf.native import load
 
 # The kernel that also applies a bias and an activation, for each op that has one.

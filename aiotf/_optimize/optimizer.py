@@ -25,11 +25,11 @@ from aiotf._optimize.seeds import Seeds
 from aiotf._optimize.threads import ThreadChooser, has_small_layers, may_copy
 from aiotf._optimize.trials import Offer, faster_offers, offers_for_one_thread, trials_for
 from aiotf._optimize.twins import fingerprint
+from aiotf._platform.memory import release_free_memory
 from aiotf._program.kinds import VARIABLES, is_random
 from aiotf._program.writes import storage_of, written_variables
 from aiotf._session.native_session import NativeSession
 from aiotf._session.plan import RunPlan
-from aiotf._util.memory import release_free_memory
 from aiotf._util.messages import listing
 from aiotf._values.dtypes import Array
 from aiotf.errors import ClosedError, Error, InvalidArgumentError

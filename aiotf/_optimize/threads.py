@@ -24,10 +24,10 @@ from aiotf._core.lock import LOCK
 from aiotf._core.threads import background
 from aiotf._optimize.draft import Draft
 from aiotf._optimize.rules import attempt, require
+from aiotf._platform.cpus import usable_cpus
 from aiotf._session.native_session import NativeSession
 from aiotf._session.plan import RunPlan
 from aiotf._session.serial_copy import CopyingJob, can_copy, serial_copy
-from aiotf._util.cpus import usable_cpus
 from aiotf._values.dtypes import Array, DType
 from aiotf.errors import Error
 

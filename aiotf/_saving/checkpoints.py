@@ -8,7 +8,7 @@ from pathlib import Path
 
 from aiotf._core.job import Job
 from aiotf._loading.checkpoint_files import prefix_of, reading_variables, require_checkpoint, with_ending
-from aiotf._platform import sync_folder
+from aiotf._platform.files import sync_folder
 from aiotf._saving.folders import partial_folder, prepare_to_move
 from aiotf._saving.saver import RESTORE, SAVE, require_local_session, run_saver, with_values
 from aiotf._saving.state import Entry, StateNode, find_state

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from aiotf._core.job import Job
 from aiotf._loading.scratch import OUT_OF_SPACE
-from aiotf._platform import sync_folder
+from aiotf._platform.files import sync_folder
 from aiotf.errors import (
     ClosedError,
     Error,

@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import IO
 
 from aiotf import Executor
-from aiotf._platform import IS_WINDOWS, lock_file, sync_folder
+from aiotf._platform import IS_WINDOWS
+from aiotf._platform.files import lock_file, sync_folder
 from aiotf._scoring import checkpoint
 from aiotf._scoring.checkpoint import Identity, Progress
 from aiotf._scoring.write import Writer

@@ -14,6 +14,8 @@ from aiotf._core.job import Job
 from aiotf._core.lifetime import Lifetime
 from aiotf._core.reaper import defer
 from aiotf._graph.graph import Graph
+from aiotf._platform.cpus import usable_cpus
+from aiotf._platform.memory import release_free_memory
 from aiotf._program import kinds
 from aiotf._session.remote import Link, move_buffer, with_deadline
 from aiotf._session.step import ON_THIS_THREAD, USUAL_POOL, Step
@@ -23,8 +25,6 @@ from aiotf._stopping.flag import OnStop
 from aiotf._stopping.queue_nodes import StopNodes, stop_nodes
 from aiotf._stopping.queues import StopQueues
 from aiotf._util.checks import c_string
-from aiotf._util.cpus import usable_cpus
-from aiotf._util.memory import release_free_memory
 from aiotf._values import protos
 from aiotf._values.config import local_config, parse_message
 from aiotf._values.devices import Device, take_device_list

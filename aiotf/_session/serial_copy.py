@@ -5,12 +5,12 @@ TensorFlow sizes its pool for ops once a process, so only a session with a pool 
 
 import threading
 
-from aiotf import _platform
 from aiotf._core.job import Job
 from aiotf._graph.analysis import read_program
 from aiotf._graph.graph import Graph
 from aiotf._graph.hidden_nodes import add_nodes, operation_named
 from aiotf._graph.operation import Operation, Output
+from aiotf._platform.library import global_pool_switch
 from aiotf._program.program import copy_of, new_node
 from aiotf._session.native_session import NativeSession
 from aiotf._session.plan import RunPlan
@@ -28,7 +28,7 @@ class CopyingJob(Job):
 
 
 def can_copy() -> bool:
-    return _platform.global_pool_switch(load()) is not None
+    return global_pool_switch(load()) is not None
 
 
 def serial_copy(job: Job, plan: RunPlan) -> RunPlan:
@@ -76,7 +76,7 @@ def _open(graph: Graph, original: NativeSession) -> NativeSession:
     runtime = NativeSession(graph, original.pool, config, "", "copy of a model")
     runtime.takes_new_nodes = True  # until its first run
     original.when_freed.callback(runtime._free)
-    switch = _platform.global_pool_switch(load())
+    switch = global_pool_switch(load())
     assert switch is not None
     # Another session that opens meanwhile gets a pool of its own too, which costs it a few threads and nothing else.
     with _one_at_a_time:

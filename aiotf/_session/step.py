@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from aiotf._graph.operation import Operation, Output
-from aiotf._session.subnormals import SavedState, flush_and_restore
+from aiotf._platform.subnormals import SavedState, flush_and_restore
 from aiotf._stopping.flag import GO, Flag, OnStop, stopped, unused_flags
 from aiotf._stopping.names import with_original_names
 from aiotf._values import protos
 from aiotf._values.dtypes import Array, DType
 from aiotf._values.resident import may_reside, resident_array, tensor_behind
 from aiotf._values.tensors import adopt_tensor, delete_tensor, new_tensor, read_tensor
-from aiotf.native import BorrowedBuffer, Port, check, thread_status, with_gil, without_gil
+from aiotf.native import BorrowedBuffer, Port, check, load, thread_status, with_gil, without_gil
 
 # Values of RunOptions.inter_op_thread_pool.
 INLINE, USUAL_POOL = -1, 0
@@ -43,7 +43,7 @@ class Step:
         self._fetch_ports = (Port * len(fetches))(*(fetch._port for fetch in fetches))
         self._targets = (ctypes.c_void_p * len(targets))(*(target._pointer for target in targets))
         self._input_count, self._output_count, self._target_count = len(fed), len(fetches), len(targets)
-        self._flush_subnormals, self._restore_subnormals = flush_and_restore()
+        self._flush_subnormals, self._restore_subnormals = flush_and_restore(load())
         self._new_inputs = ctypes.c_void_p * len(fed)
         self._new_outputs = ctypes.c_void_p * len(fetches)
         self._keep: frozenset[int] | None = None

@@ -8,8 +8,8 @@ from typing import Any
 
 from google.protobuf.message import DecodeError
 
+from aiotf._platform.cpus import usable_cpus, visible_cpus
 from aiotf._util.checks import require_count, serialized
-from aiotf._util.cpus import usable_cpus, visible_cpus
 from aiotf._values import protos
 from aiotf.errors import InvalidArgumentError
 

@@ -9,7 +9,7 @@ import pytest
 
 import aiotf
 from aiotf import errors
-from aiotf._util.cpus import usable_cpus
+from aiotf._platform.cpus import usable_cpus
 from tests.support import calls, occupied, until
 
 pytestmark = pytest.mark.anyio

@@ -9,10 +9,10 @@ import aiotf
 from aiotf._core.job import unfinished_jobs
 from aiotf._optimize import measuring, optimizer, threads
 from aiotf._optimize.onednn import onednn_kernels_pay
-from aiotf._platform import global_pool_switch
+from aiotf._platform.cpus import usable_cpus
+from aiotf._platform.library import global_pool_switch
 from aiotf._session.serial_copy import SERIAL_COPY, CopyingJob, can_copy
 from aiotf._stopping.flag import STOP
-from aiotf._util.cpus import usable_cpus
 from aiotf._values import protos
 from aiotf.native import live_handles, load
 from aiotf.testing import assert_no_leaks

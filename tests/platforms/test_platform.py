@@ -7,8 +7,9 @@ from pathlib import Path
 import pytest
 
 import aiotf
-from aiotf import _platform
 from aiotf._core import wakeup
+from aiotf._platform.files import lock_file
+from aiotf._platform.library import library_in
 from aiotf.errors import DeadlineExceededError
 from tests.support import run_python
 
@@ -30,26 +31,26 @@ def test_the_library_is_found_among_a_wheels_files(wheel, platform, library, tmp
     for name in (Path(__file__).parent / "wheels" / f"{wheel}.txt").read_text().split():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).touch()
-    assert _platform.library_in(tmp_path / "tensorflow", platform) == tmp_path / "tensorflow" / library
+    assert library_in(tmp_path / "tensorflow", platform) == tmp_path / "tensorflow" / library
 
 
 def test_a_locked_file_can_be_read_but_not_locked_until_it_is_closed(tmp_path):
     path = tmp_path / "held"
     with path.open("w+b", buffering=0) as holder, path.open("r+b") as other:
         holder.write(b"ab")
-        _platform.lock_file(holder)
+        lock_file(holder)
         holder.write(b"c")
         with pytest.raises(BlockingIOError):
-            _platform.lock_file(other)
+            lock_file(other)
         assert other.read() == b"abc"
         holder.close()
-        _platform.lock_file(other)
+        lock_file(other)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("setting", ["0", "1"])
 def test_the_switch_of_onednn_is_read_from_the_library(setting):
-    source = "import aiotf.native; print(aiotf._platform.onednn_is_enabled(aiotf.native.load()))"
+    source = "import aiotf.native; print(aiotf._platform.library.onednn_is_enabled(aiotf.native.load()))"
     assert run_python(source, TF_ENABLE_ONEDNN_OPTS=setting).stdout.split() == [str(setting == "1")]
 
 

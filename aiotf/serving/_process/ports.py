@@ -1,13 +1,12 @@
 """Claims ports before the models load, so that one in use is refused at once, but accepts nothing until they have."""
 
 import socket
-import sys
 
-from aiotf._platform import IS_WINDOWS
+from aiotf._platform import IS_LINUX, IS_WINDOWS
 from aiotf.errors import InvalidArgumentError, UnavailableError
 
 # Linux spreads connections evenly over sockets that share a port. From one socket, a worker may take them all.
-EACH_WORKER_BINDS = sys.platform == "linux"
+EACH_WORKER_BINDS = IS_LINUX
 
 
 def require_workers_can_share() -> None:
@@ -50,7 +49,7 @@ def _bind(family: socket.AddressFamily, address: tuple[object, ...], is_shared: 
     try:
         if not IS_WINDOWS:  # On Windows this option would let the socket take a port that is in use.
             bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)
-        if is_shared and sys.platform != "win32":
+        if is_shared:
             bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, True)
         if family == socket.AF_INET6:
             bound.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, True)

@@ -8,7 +8,6 @@ import gc
 import os
 import signal
 import socket
-import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from types import FrameType
@@ -16,13 +15,14 @@ from typing import Any
 
 import uvicorn
 
-from aiotf._util.memory import keep_memory_for_reuse
+from aiotf._platform import ENDING_SIGNALS, IS_WINDOWS
+from aiotf._platform.memory import keep_memory_for_reuse
 from aiotf.serving._app import App
 from aiotf.serving._grpc.settings import GrpcSettings
 from aiotf.serving._process import ports
 from aiotf.serving._process.http_protocol import HttpProtocol
 
-if sys.platform == "win32":
+if IS_WINDOWS:
     from asyncio import run as run_loop
 else:
     from uvloop import run as run_loop
@@ -35,8 +35,6 @@ _DRAIN_MARGIN_SECONDS = 5
 _KEEP_ALIVE_SECONDS = 75
 # More than the requests in progress hold, which would otherwise be searched for cycles again and again.
 _OBJECTS_BETWEEN_COLLECTIONS = 20_000
-# Ctrl-Break is the one signal that a Windows program can send to another, and so stands for SIGTERM there.
-ENDING_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGBREAK") if hasattr(signal, name)]
 
 
 @dataclass(frozen=True)

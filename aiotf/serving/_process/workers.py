@@ -16,12 +16,12 @@ from multiprocessing.connection import Connection, wait
 from typing import Any
 
 from aiotf import Error
-from aiotf._platform import monotonic
+from aiotf._platform import ENDING_SIGNALS, monotonic
 from aiotf.errors import UnavailableError
 from aiotf.serving._app import App, create_app
 from aiotf.serving._catalog.catalog import FileCatalog, Serving
 from aiotf.serving._metrics import Samples, add_up, without_gauges
-from aiotf.serving._process.server import ENDING_SIGNALS, FORCED_EXIT_STATUS, ProcessSettings, serve
+from aiotf.serving._process.server import FORCED_EXIT_STATUS, ProcessSettings, serve
 
 logger = logging.getLogger("aiotf.serving")
 

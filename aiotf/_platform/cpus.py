@@ -1,8 +1,11 @@
-"""How many CPUs this process may use."""
+"""How many CPUs this process may use, and what they can do."""
 
 import contextlib
+import functools
+import importlib
 import math
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
@@ -35,3 +38,15 @@ def _quotas(cgroup: Path, membership: Path) -> Iterator[int]:
                 quota, period = (int(word) for name in files for word in (folder / name).read_text().split())
                 if quota > 0:
                     yield math.ceil(quota / period)
+
+
+@functools.cache
+def cpu_has(feature: str) -> bool:
+    """By NumPy's name for a feature, such as "AVX2" or "AVX512BF16"."""
+    features: dict[str, bool] = importlib.import_module("numpy._core._multiarray_umath").__cpu_features__
+    if feature in features or not features.get("AVX2"):
+        return features.get(feature, False)
+    # An older NumPy knows fewer features. Linux lists them all, in lower case and with underscores.
+    with contextlib.suppress(OSError):
+        return re.search(rf"\b{feature}\b", Path("/proc/cpuinfo").read_text().replace("_", ""), re.I) is not None
+    return False

@@ -5,15 +5,18 @@ import ctypes
 import os
 import re
 import signal
+import tempfile
 from collections.abc import Iterator
 from ctypes import c_size_t, c_void_p
 
-from aiotf._platform import glibc
+from aiotf._platform import IS_WINDOWS, glibc
+from aiotf._platform.cpus import cpu_has
 
 _NOTICE = re.compile(rb"(WARNING: All log messages before absl::Init|I\d{4} .*\] oneDNN custom operations are on).*\n")
 _CAPACITY = 1 << 16  # Past this, the stream writes through, notice and all.
 _FULLY_BUFFERED, _UNBUFFERED = 0, 2
 _SIGACTION_SIZE = 256  # More than `struct sigaction` takes on any architecture.
+_WINDOWS_DESCRIPTOR_OFFSET = 24  # In its 64-bit FILE, two pointers and two integers come before the descriptor.
 # The releases of Abseil that TensorFlow up to 2.20 may be built with: conda-forge picks other ones than the wheels.
 # The release is part of the name of each function.
 _ABSEIL_RELEASES = ("20230802", "20240116", "20240722", "20250127", "20250512", "20250814", "20260107")
@@ -26,20 +29,46 @@ def set_abseil_log_level(library: ctypes.CDLL, level: int) -> None:
             library[f"_ZN4absl12lts_{release}14SetMinLogLevelENS0_18LogSeverityAtLeastE"](level)
 
 
-@contextlib.contextmanager
-def without_load_notice() -> Iterator[None]:
+def without_load_notice() -> contextlib.AbstractContextManager[None]:
     """Hide the notice about oneDNN while the library loads. What else C code writes comes out at the block's end.
 
     A static initializer of libtensorflow_framework logs it before the one that reads the log level has run. No call
     can come between the two, so the text has to be held back and the notice taken out.
 
-    Abseil logs to C's `stderr`, which in glibc is a variable. During the block it names a buffered stream on the same
-    descriptor. Descriptor 2 is not touched, so Python's `sys.stderr` and child processes write as ever.
+    Abseil logs to C's `stderr`, and only that is diverted. Descriptor 2 is not touched, so Python's `sys.stderr` and
+    child processes write as ever.
     """
-    libc = glibc()
-    if libc is None:
+    if libc := glibc():
+        return _held_in_a_buffer(libc)
+    # On an older CPU, TensorFlow may abort as it loads, and Windows has no moment in which to write out the reason.
+    return _held_in_a_file() if IS_WINDOWS and cpu_has("AVX2") else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def _held_in_a_file() -> Iterator[None]:
+    """On Windows, Abseil flushes after each warning. So during the block, `stderr` has a file's descriptor."""
+    crt = ctypes.CDLL("ucrtbase")
+    stream = c_void_p(ctypes.CFUNCTYPE(c_void_p, ctypes.c_uint)(("__acrt_iob_func", crt))(2))
+    descriptor = ctypes.c_int.from_address((stream.value or 0) + _WINDOWS_DESCRIPTOR_OFFSET)
+    if not descriptor.value == crt._fileno(stream) == 2:  # There is no standard error, or FILE has another layout.
         yield
         return
+    with tempfile.TemporaryFile(buffering=0) as held:
+        descriptor.value = held.fileno()
+        try:
+            yield
+        finally:
+            crt._lock_file(stream)  # This waits for a write of another thread's that has the file's descriptor.
+            crt.fflush(stream)
+            descriptor.value = 2
+            crt._unlock_file(stream)
+            held.seek(0)
+            _pass_on(held.read())
+
+
+@contextlib.contextmanager
+def _held_in_a_buffer(libc: ctypes.CDLL) -> Iterator[None]:
+    """In glibc, `stderr` is a variable. During the block it names a buffered stream on the same descriptor."""
     libc.fdopen.restype = c_void_p
     # Never closed: that would close descriptor 2, and a library that loads meanwhile may keep the stream.
     stream = c_void_p(libc.fdopen(2, b"w"))
@@ -58,8 +87,12 @@ def without_load_notice() -> Iterator[None]:
         text = held.raw[: libc["__fpending"](stream)]
         libc["__fpurge"](stream)
         libc.setvbuf(stream, None, _UNBUFFERED, c_size_t(0))
-        with contextlib.suppress(OSError):
-            os.write(2, _NOTICE.sub(b"", text))
+        _pass_on(text)
+
+
+def _pass_on(text: bytes) -> None:
+    with contextlib.suppress(OSError):
+        os.write(2, _NOTICE.sub(b"", text))
 
 
 @contextlib.contextmanager

@@ -4,7 +4,7 @@ import platform
 
 import pytest
 
-from aiotf._util import cpus
+from aiotf._platform import cpus
 from tests.support import run_python
 
 

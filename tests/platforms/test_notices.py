@@ -12,7 +12,7 @@ pytestmark = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="the n
 LOAD = "import aiotf.native; aiotf.native.load()"
 HOLDING = """
     import ctypes, os, threading
-    from aiotf._util.notices import without_load_notice
+    from aiotf._platform.notices import without_load_notice
     libc = ctypes.CDLL(None)
     def write_in_c(text):
         libc.fputs(text, ctypes.c_void_p.in_dll(libc, "stderr"))

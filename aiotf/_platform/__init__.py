@@ -1,0 +1,25 @@
+"""What differs between Linux, macOS and Windows, and between CPUs. It imports nothing else of aiotf."""
+
+import ctypes
+import signal
+import sys
+import time
+from typing import Final
+
+IS_LINUX: Final = sys.platform == "linux"
+IS_WINDOWS: Final = sys.platform == "win32"
+
+# The clock of every deadline. Before Python 3.13, Windows's `time.monotonic` moves only every 15.6 ms.
+monotonic: Final = time.perf_counter if IS_WINDOWS else time.monotonic
+# Whether an event loop's timer of a millisecond is worth setting. Windows's may fire 15.6 ms early or late.
+HAS_FINE_TIMERS: Final = not IS_WINDOWS
+
+# What asks a process to end. Ctrl-Break is the one signal that a Windows program can send to another, and so it
+# stands for SIGTERM there.
+ENDING_SIGNALS: Final = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGBREAK") if hasattr(signal, name)]
+
+
+def glibc() -> ctypes.CDLL | None:
+    """The C library, if it is GNU's. Several fast paths and safeguards use calls that no other has."""
+    libc = ctypes.CDLL(None) if IS_LINUX else None
+    return libc if hasattr(libc, "gnu_get_libc_version") else None

@@ -51,6 +51,14 @@ def network(g, x):
     return g.Mean(g.Relu(g.norm(g.conv(x, weights=weights))), [1, 2])
 
 
+async def answer_or_error(model, x):
+    """Where oneDNN is on, even the plain network fails on an empty image."""
+    try:
+        return (await model.predict(x))["y"]
+    except aiotf.Error as error:
+        return str(error)
+
+
 def chooser_of(model):
     return model._lifetime.current.endpoint(None).plan.threads
 
@@ -83,7 +91,7 @@ async def test_a_copy_that_wins_takes_calls_up_to_the_samples_size(copy_wins, lo
             await assert_alike(plain, model, x)
         assert runs == [1, 1]
         for x in SAMPLE * np.nan, SAMPLE[:, :0]:
-            np.testing.assert_array_equal((await model.predict(x))["y"], (await plain.predict(x))["y"])
+            np.testing.assert_array_equal(await answer_or_error(model, x), await answer_or_error(plain, x))
     assert "with each op on one thread" in log()[1]
 
 

@@ -1,7 +1,8 @@
 import pytest
 
+from aiotf._optimize.passes.check_sizes import check_sizes
 from aiotf._optimize.passes.hoist_pools import hoist_pools
-from tests.support.passes import ANY_IMAGE, assert_declines, assert_rewrites
+from tests.support.passes import ANY_IMAGE, assert_declines, assert_rewrites, random_inputs
 
 
 def pool(g, x, window=2, padding="VALID"):
@@ -13,7 +14,13 @@ def test_the_pool_comes_first(options):
     def inspect(draft):
         assert draft.fetches[0].producer.op == "Conv2D"
 
-    assert_rewrites(hoist_pools, lambda g, x: pool(g, g.conv(x, 1, 6), *options), ANY_IMAGE, inspect=inspect)
+    def build(g, x):
+        return pool(g, g.conv(x, 1, 6), *options)
+
+    # A VALID pool leaves nothing of the first image, and oneDNN's convolution of nothing has the wrong shape.
+    images = random_inputs([ANY_IMAGE])
+    outcome = assert_rewrites([hoist_pools, check_sizes], build, ANY_IMAGE, inputs=images, inspect=inspect)
+    assert outcome.fell_back == [options[1] == "VALID", False, False]
 
 
 GUARDS = {

@@ -26,6 +26,8 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a POSIX system")
     if item.get_closest_marker("linux") and sys.platform != "linux":
         pytest.skip("needs Linux")
+    if item.get_closest_marker("windows") and sys.platform != "win32":
+        pytest.skip("needs Windows")
 
 
 @pytest.fixture(

@@ -2,6 +2,8 @@
 
 import argparse
 import asyncio
+import io
+import sys
 import textwrap
 
 from aiotf import Error
@@ -18,6 +20,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(flags: argparse.Namespace) -> int:
+    # On Windows, a pipe or a file gets a code page that lacks most of the world's letters.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     diagnoses = asyncio.run(_show(flags))
     for diagnosis in diagnoses:
         print(f"\ndiagnosis: {one_line(str(diagnosis))}")

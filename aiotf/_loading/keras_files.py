@@ -8,6 +8,7 @@ from pathlib import Path
 
 from aiotf import errors
 from aiotf._core.job import Job
+from aiotf._platform import SPARED_CTRL_C
 
 SUFFIXES = (".keras", ".h5", ".hdf5")
 
@@ -26,12 +27,12 @@ def export_keras_file(job: Job, file: Path, scratch: Path) -> Path:
         **dict.fromkeys(("TMPDIR", "KERAS_HOME"), str(scratch)),  # so that whatever it leaves goes with that folder
     }
     command = [sys.executable, str(_SCRIPT), str(file), str(folder), str(refusal)]
-    # The child exits when its stdin closes, so it cannot outlive this process. A session of its own spares it the
-    # terminal's Ctrl-C, which is for this process to act on.
+    # The child exits when its stdin closes, so it cannot outlive this process. The terminal's Ctrl-C is for this
+    # process to act on.
     with (
         log.open("wb") as output,
         subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=output, stderr=output, env=environment, start_new_session=True
+            command, stdin=subprocess.PIPE, stdout=output, stderr=output, env=environment, **SPARED_CTRL_C
         ) as child,
     ):
         if not job.on_stop(child.kill):

@@ -4,7 +4,7 @@ import ctypes
 import signal
 import sys
 import time
-from typing import Final
+from typing import Any, Final
 
 IS_LINUX: Final = sys.platform == "linux"
 IS_WINDOWS: Final = sys.platform == "win32"
@@ -17,6 +17,8 @@ HAS_FINE_TIMERS: Final = not IS_WINDOWS
 # What asks a process to end. Ctrl-Break is the one signal that a Windows program can send to another, and so it
 # stands for SIGTERM there.
 ENDING_SIGNALS: Final = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGBREAK") if hasattr(signal, name)]
+# For `subprocess.Popen`: the child does not get the terminal's Ctrl-C. Windows's flag is CREATE_NEW_PROCESS_GROUP.
+SPARED_CTRL_C: Final[dict[str, Any]] = {"creationflags": 0x200} if IS_WINDOWS else {"start_new_session": True}
 
 
 def glibc() -> ctypes.CDLL | None:

@@ -1,8 +1,11 @@
-"""Locking a file, and making a rename last."""
+"""Files, folders and streams."""
 
 import errno
+import glob
 import os
+import stat
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -44,3 +47,36 @@ def sync_folder(folder: Path) -> None:
                 raise
         finally:
             os.close(descriptor)
+
+
+def is_hidden(entry: "os.DirEntry[str]") -> bool:
+    """Windows hides a file by an attribute, as it does the Thumbs.db and desktop.ini of a folder of pictures."""
+    if sys.platform == "win32" and entry.stat(follow_symlinks=False).st_file_attributes & stat.FILE_ATTRIBUTE_HIDDEN:
+        return True
+    return entry.name.startswith(".")
+
+
+def with_wildcards_expanded(arguments: Sequence[str]) -> list[str]:
+    """Windows's shells leave * and ? to the program. No name there can hold either, though it may hold a bracket."""
+    if not IS_WINDOWS:
+        return list(arguments)
+    return [path for each in arguments for path in sorted(glob.glob(each.replace("[", "[[]"))) or [each]]
+
+
+def write_unbuffered(file: IO[bytes], data: bytes) -> None:
+    """Write it all without the lock of the file's buffer, which the interpreter's exit would wait for.
+
+    Raises `BrokenPipeError` if the reader has left, which Windows reports as an invalid argument.
+    """
+    if IS_WINDOWS and file.isatty():  # Only Python's own object gives a console UTF-8 as text.
+        file.write(data)
+        file.flush()
+        return
+    rest = memoryview(data)
+    try:
+        while rest:
+            rest = rest[os.write(file.fileno(), rest) :]
+    except OSError as error:
+        if IS_WINDOWS and error.errno == errno.EINVAL and stat.S_ISFIFO(os.fstat(file.fileno()).st_mode):
+            raise BrokenPipeError from None
+        raise

@@ -12,7 +12,7 @@ from typing import IO
 
 from aiotf import Executor
 from aiotf._platform import IS_WINDOWS
-from aiotf._platform.files import lock_file, sync_folder
+from aiotf._platform.files import lock_file, sync_folder, write_unbuffered
 from aiotf._scoring import checkpoint
 from aiotf._scoring.checkpoint import Identity, Progress
 from aiotf._scoring.write import Writer
@@ -42,7 +42,7 @@ class StreamOutput:
         if self._spool:
             self._spool.write(data)
         else:
-            await threads.run(_write_all, self._file.fileno(), data)  # a full pipe must not keep Ctrl-C waiting
+            await threads.run(write_unbuffered, self._file, data)  # a full pipe must not keep Ctrl-C waiting
 
     def save(self, progress: Progress) -> None:
         """A stream cannot be resumed."""
@@ -51,12 +51,6 @@ class StreamOutput:
         if self._convert and self._spool:
             self._convert(self._spool, self._file)
             self._file.flush()
-
-
-def _write_all(descriptor: int, data: bytes) -> None:
-    rest = memoryview(data)
-    while rest:
-        rest = rest[os.write(descriptor, rest) :]
 
 
 class FileOutput:
@@ -111,7 +105,7 @@ class FileOutput:
         self._copy_mode(self._partial_path, stat.S_IWUSR)  # A later run must be able to write to it.
 
     async def append(self, data: bytes, threads: Executor) -> None:
-        _write_all(self._partial.fileno(), data)
+        write_unbuffered(self._partial, data)
 
     def save(self, progress: Progress) -> None:
         if self._identity and progress.records > self.saved_records:

@@ -2,7 +2,6 @@
 
 import importlib.metadata
 import shutil
-import signal
 import socket
 import time
 
@@ -12,6 +11,7 @@ import pytest
 from aiotf._cli import main
 from tests.support import ROOT, SHARED_MODELS, needs_shared_models, run_python
 from tests.support.serving import FOREVER, aiotf_command, aiotf_serve, exported_models, metric
+from tests.support.signals import ask_to_end
 
 
 @pytest.fixture
@@ -84,6 +84,7 @@ def test_only_serve_needs_the_extra(models):
     assert errors.startswith("aiotf: Serving needs the package uvicorn,") and errors.count("\n") == 1
 
 
+@pytest.mark.everywhere
 def test_serve_batches_cancels_for_a_client_that_leaves_and_drains_on_sigterm(models, tmp_path):
     shutil.copytree(models / "assorted", tmp_path / "my model" / "3")
     with (
@@ -115,7 +116,7 @@ def test_serve_batches_cancels_for_a_client_that_leaves_and_drains_on_sigterm(mo
         wait_for("aiotf_running_calls", 0)
 
         with start_endless_request() as connection:
-            process.send_signal(signal.SIGTERM)
+            ask_to_end(process)
             assert connection.recv(1024).startswith(b"HTTP/1.1 504"), "it is given all of its time, and an answer"
         assert process.wait(30) == 0
         assert "Traceback" not in process.stderr.read()

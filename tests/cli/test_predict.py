@@ -4,7 +4,6 @@ import contextlib
 import io
 import json
 import os
-import signal
 import struct
 import subprocess
 
@@ -15,6 +14,7 @@ import pytest
 
 from tests.support import FREE_THREADED, SHARED_MODELS, child_environment, needs_shared_models, run_python, until
 from tests.support.serving import COMMAND, exported_models
+from tests.support.signals import OWN_CONSOLE, press_ctrl_c
 
 ROWS = np.arange(300, dtype=np.float32).reshape(150, 2)
 
@@ -168,29 +168,33 @@ def test_a_full_disk_behind_standard_output_gets_one_line(model):
 
 @pytest.mark.anyio
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, getattr(signal, "SIGKILL", None)])
+@pytest.mark.parametrize(
+    ("end", "status"),
+    [
+        pytest.param(press_ctrl_c, 130, marks=pytest.mark.everywhere),
+        pytest.param(subprocess.Popen.terminate, 143, marks=pytest.mark.posix),
+        (subprocess.Popen.kill, None),
+    ],
+)
 @pytest.mark.slow
-@pytest.mark.posix
-async def test_an_interrupted_run_leaves_no_output(model, tmp_path, number):
+async def test_an_interrupted_run_leaves_no_output(model, tmp_path, end, status):
     command = [*COMMAND, "predict", model, "-", "-o", tmp_path / "y.jsonl"]
-    with subprocess.Popen(command, env=child_environment(), stdin=subprocess.PIPE, stderr=subprocess.PIPE) as process:
-        process.stdin.write(b"[1, 2]\n" * 1000)
+    pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(command, env=child_environment(), text=True, **pipes, **OWN_CONSOLE) as process:
+        process.stdin.write("[1, 2]\n" * 1000)
         process.stdin.flush()
         await until(lambda: any(file.stat().st_size for file in tmp_path.iterdir()))
-        process.send_signal(number)
+        end(process)
         process.wait(30)
-        if number == signal.SIGKILL:
+        if status is None:
             assert [file.suffix for file in tmp_path.iterdir()] == [".partial"]
         else:
-            assert (process.returncode, process.stderr.read().decode()) == (
-                128 + number,
-                "aiotf: Interrupted.\n",
-            )
+            assert (process.returncode, process.stderr.read()) == (status, "aiotf: Interrupted.\n")
             assert not os.listdir(tmp_path)
 
 
 @pytest.mark.slow
-@pytest.mark.posix
+@pytest.mark.everywhere
 def test_a_reader_that_leaves_early_is_no_error(model, tmp_path):
     np.save(tmp_path / "x.npy", np.ones((100_000, 2)))
     command = [*COMMAND, "predict", model, tmp_path / "x.npy"]

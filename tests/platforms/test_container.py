@@ -7,6 +7,8 @@ import pytest
 from aiotf._platform import cpus
 from tests.support import run_python
 
+pytestmark = pytest.mark.linux
+
 
 @pytest.mark.parametrize(
     ("membership", "files", "expected"),

@@ -2,23 +2,32 @@
 
 import platform
 import signal
+import sys
 
 import pytest
 
 from tests.support import run_python
 
-pytestmark = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="the notice is hidden only with glibc")
+IS_GLIBC = platform.libc_ver()[0] == "glibc"
+pytestmark = pytest.mark.skipif(not (IS_GLIBC or sys.platform == "win32"), reason="the notice is not hidden here")
 
 LOAD = "import aiotf.native; aiotf.native.load()"
 HOLDING = """
     import ctypes, os, threading
     from aiotf._platform.notices import without_load_notice
-    libc = ctypes.CDLL(None)
     def write_in_c(text):
-        libc.fputs(text, ctypes.c_void_p.in_dll(libc, "stderr"))
+        if os.name == "nt":
+            libc = ctypes.CDLL("ucrtbase")
+            stream = ctypes.c_void_p(ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_uint)(("__acrt_iob_func", libc))(2))
+            libc.fputs(text, stream)
+            libc.fflush(stream)
+        else:
+            libc = ctypes.CDLL(None)
+            libc.fputs(text, ctypes.c_void_p.in_dll(libc, "stderr"))
 """
 
 
+@pytest.mark.everywhere
 @pytest.mark.parametrize(("onednn", "level"), [("0", None), ("1", None), ("1", "1")])
 def test_loading_is_quiet(onednn, level):
     assert run_python(LOAD, TF_ENABLE_ONEDNN_OPTS=onednn, TF_CPP_MIN_LOG_LEVEL=level).stderr == ""
@@ -30,6 +39,7 @@ def test_a_user_who_asks_for_notices_gets_it():
     assert "oneDNN" in run_python(source, TF_ENABLE_ONEDNN_OPTS="1", TF_CPP_MIN_LOG_LEVEL="0").stderr
 
 
+@pytest.mark.everywhere
 @pytest.mark.parametrize("size", [10, 200_000])
 @pytest.mark.slow
 def test_what_other_threads_write_meanwhile_is_kept(size):
@@ -47,6 +57,7 @@ def test_what_other_threads_write_meanwhile_is_kept(size):
     assert run_python(source).stderr == "direct\n" + "x" * size + "after"
 
 
+@pytest.mark.linux
 @pytest.mark.slow
 def test_the_reason_for_an_abort_is_kept():
     source = f"""{HOLDING}
@@ -57,6 +68,7 @@ def test_the_reason_for_an_abort_is_kept():
     assert run_python(source, exit_code=-signal.SIGABRT).stderr == "this CPU lacks AVX"
 
 
+@pytest.mark.linux
 @pytest.mark.slow
 def test_the_programs_own_handler_of_aborts_is_put_back():
     assert (

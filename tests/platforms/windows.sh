@@ -5,6 +5,8 @@ set -euo pipefail
 cd "$(dirname "$0")/../.."
 home=$PWD/build/windows
 
+# Wine reads the names of files in the encoding of the locale.
+export LC_ALL=C.UTF-8
 export WINEPREFIX=$home/prefix WINEDEBUG=-all WINEPATH="$home/python;$home/python/Library/bin"
 # Without the first part Wine would download Mono and Gecko. NumPy aborts on Wine's own C runtime.
 export WINEDLLOVERRIDES="mscoree,mshtml=;ucrtbase,msvcp140,vcruntime140,vcruntime140_1=n,b"

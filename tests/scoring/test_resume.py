@@ -8,6 +8,7 @@ import random
 import shutil
 import signal
 import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from aiotf._platform import ENDING_SIGNALS
 from aiotf._scoring import output, pipeline
 from aiotf._scoring.write import lines
 from tests.support import block_until, child_environment
@@ -285,8 +287,8 @@ def test_a_job_that_was_killed_just_after_its_rename_runs_again(echo, failing_re
     assert (content("out.jsonl"), hidden_files()) == ('{"y": 1.0}\n', [])
 
 
-@pytest.mark.posix
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.everywhere
+@pytest.mark.parametrize("number", ENDING_SIGNALS)
 def test_a_signal_is_not_lost_in_code_that_swallows_exceptions(predict, monkeypatch, number):
     def swallowing(array, to_lists=lines.to_lists):
         with contextlib.suppress(KeyboardInterrupt):
@@ -303,7 +305,7 @@ def test_a_signal_is_not_lost_in_code_that_swallows_exceptions(predict, monkeypa
 
 
 @pytest.mark.slow
-@pytest.mark.posix
+@pytest.mark.everywhere
 @pytest.mark.parametrize(("source", "suffix"), [("in.parquet", "parquet"), ("in.csv", "jsonl")])
 def test_a_job_that_is_killed_at_random_moments_loses_and_repeats_nothing(predict, samples, source, suffix):
     arguments = write_input(source, 40_000), *FLAGS, "--resume", "-o"
@@ -317,7 +319,7 @@ def test_a_job_that_is_killed_at_random_moments_loses_and_repeats_nothing(predic
         with subprocess.Popen(command, env=child_environment(), stderr=subprocess.DEVNULL) as process:
             block_until(lambda size=size: partial.exists() and partial.stat().st_size > size)
             process.kill()
-        assert process.returncode == -signal.SIGKILL
+        assert process.returncode == (1 if sys.platform == "win32" else -signal.SIGKILL)
         size = partial.stat().st_size
     assert json.loads(Path(f".out.{suffix}.progress").read_text())["records"] > 0
     predict(*arguments, f"out.{suffix}")

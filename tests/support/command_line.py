@@ -14,6 +14,7 @@ import pytest
 
 import aiotf
 from aiotf._cli import main
+from aiotf._platform import ENDING_SIGNALS
 from tests.support import run_tensorflow
 
 
@@ -32,7 +33,7 @@ class Finished(NamedTuple):
 @pytest.fixture
 def command(monkeypatch, capfd):
     """Runs `aiotf` in this process, where TensorFlow is loaded already. Returns standard output and standard error."""
-    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+    handlers = {number: signal.getsignal(number) for number in ENDING_SIGNALS}
 
     def run(*arguments, stdin=b"", exit_code=0):
         with tempfile.TemporaryFile() as file:

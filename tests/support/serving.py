@@ -11,6 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from aiotf._formats.serving_messages import message_class
 from tests.support import child_environment, run_tensorflow
+from tests.support.signals import OWN_CONSOLE
 from tests.support.web import served
 
 FOREVER = {"signature_name": "spin", "instances": [2**62]}
@@ -38,7 +39,9 @@ async def hypercorn_client(app):
 def starting_server(*arguments):
     """Yields the process of `aiotf serve` at once."""
     command = [*COMMAND, "serve", *map(str, arguments)]
-    with subprocess.Popen(command, env=child_environment(), stderr=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(
+        command, env=child_environment(), stderr=subprocess.PIPE, text=True, **OWN_CONSOLE
+    ) as process:
         try:
             yield process
         finally:

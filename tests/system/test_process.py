@@ -2,7 +2,6 @@
 
 import ctypes.util
 import os
-import signal
 import subprocess
 import sys
 import textwrap
@@ -12,6 +11,7 @@ import pytest
 from aiotf import errors
 from aiotf.native import check_version
 from tests.support import FOR_EVER, child_environment, run_python
+from tests.support.signals import INTERRUPTED, OWN_CONSOLE, press_ctrl_c
 
 wheel_only = pytest.mark.skipif("AIOTF_LIBRARY" in os.environ, reason="two TensorFlows cannot share a process")
 
@@ -76,7 +76,11 @@ def test_tensorflow_may_be_imported_before_or_after(exports, order):
 
 @pytest.mark.parametrize(
     ("library", "cause"),
-    [("/no/such/library.so", "Cannot load"), (ctypes.util.find_library("m"), "not TensorFlow's"), (None, "not found")],
+    [
+        ("/no/such/library.so", "Cannot load"),
+        (ctypes.util.find_library("m") or "ucrtbase", "not TensorFlow's"),
+        (None, "not found"),
+    ],
 )
 def test_a_missing_library_names_the_fix(library, cause):
     source = """
@@ -112,7 +116,7 @@ def test_exit_in_the_middle_of_a_run(exports, fetch, n):
 
 @pytest.mark.parametrize(("fetch", "n"), LONG_RUNS)
 @pytest.mark.slow
-@pytest.mark.posix
+@pytest.mark.everywhere
 def test_ctrl_c_in_the_middle_of_a_run(exports, fetch, n):
     ending = """
     import signal
@@ -124,17 +128,18 @@ def test_ctrl_c_in_the_middle_of_a_run(exports, fetch, n):
     """
     command = [sys.executable, "-c", textwrap.dedent(MID_RUN + ending), exports / "graph.pb", fetch, str(n)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    with subprocess.Popen(command, env=child_environment(), text=True, **pipes) as process:
+    with subprocess.Popen(command, env=child_environment(), text=True, **pipes, **OWN_CONSOLE) as process:
         try:
             assert process.stdout.readline() == "running\n"
-            process.send_signal(signal.SIGINT)
+            press_ctrl_c(process)
             _, stderr = process.communicate(timeout=60)
         finally:
             process.kill()
-    assert process.returncode == -signal.SIGINT, stderr
+    assert process.returncode == INTERRUPTED, stderr
     assert "KeyboardInterrupt" in stderr
 
 
+@pytest.mark.linux
 @pytest.mark.slow
 def test_a_destructor_that_is_registered_during_the_exit_is_skipped_too(exports):
     # oneDNN registers one when it first compiles a kernel. atexit runs this handler after aiotf's.
@@ -223,6 +228,7 @@ def test_a_fork_waits_for_the_thread_that_the_first_graph_starts():
 
 # With oneDNN, TensorFlow's allocator waits 10 s for memory to be freed each time before it gives up.
 @pytest.mark.parametrize("onednn", ["0", "1"])
+@pytest.mark.linux
 @pytest.mark.slow
 def test_impossible_sizes_raise_and_the_session_goes_on(exports, onednn):
     source = """
@@ -277,6 +283,7 @@ def test_stops_and_closes_are_quiet_and_touch_no_freed_memory(exports):
     assert run_python(source, exports / "graph.pb").stderr == ""
 
 
+@pytest.mark.linux
 @pytest.mark.slow
 def test_long_strings_are_freed(exports):
     source = """

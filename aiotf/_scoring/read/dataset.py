@@ -6,6 +6,7 @@ import gzip
 import zlib
 from collections.abc import Generator, Iterator
 
+from aiotf._platform.files import with_wildcards_expanded
 from aiotf._scoring import read
 from aiotf._scoring.binding import FieldBinder
 from aiotf._scoring.notices import Notices
@@ -19,7 +20,7 @@ class DataSet:
     """Only one of its files is open at a time."""
 
     def __init__(self, flags: argparse.Namespace) -> None:
-        self.paths: list[str] = flags.source
+        self.paths = with_wildcards_expanded(flags.source)
         self._flags = TextFlags(*(getattr(flags, name) for name in TextFlags._fields))
         self._noticed = Notices()
         listing = InputListing(self.paths, flags.format, flags.encoding is not None, flags.output, self._noticed)

@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import PurePath
 from urllib.parse import unquote
 
+from aiotf._platform.files import is_hidden
 from aiotf._scoring.notices import Notices
 from aiotf._scoring.read import format_of, suffix_of
 from aiotf._scoring.read.source import Part, Partition
@@ -29,10 +30,9 @@ def files_in(folder: str, below: str = "") -> Iterator[str]:
     A link to a folder counts as a file, since following it might never end.
     """
     with os.scandir(os.path.join(folder, below)) as entries:
-        found = sorted((entry.name, entry.is_dir(follow_symlinks=False)) for entry in entries)
+        found = sorted((entry.name, entry.is_dir(follow_symlinks=False)) for entry in entries if not is_hidden(entry))
     for name, is_folder in found:
-        if not name.startswith("."):
-            yield from files_in(folder, f"{below}{name}/") if is_folder else [below + name]
+        yield from files_in(folder, f"{below}{name}/") if is_folder else [below + name]
 
 
 class InputListing:

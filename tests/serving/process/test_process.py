@@ -33,6 +33,11 @@ from tests.support.serving import (
     predict_request,
     starting_server,
 )
+from tests.support.signals import ask_to_end, press_ctrl_c
+
+one_or_two_workers = pytest.mark.parametrize(
+    "workers", [pytest.param(1, marks=pytest.mark.everywhere), pytest.param(2, marks=pytest.mark.posix)]
+)
 
 
 def workers_of(process):
@@ -121,7 +126,6 @@ def test_workers_that_cannot_start_give_one_line(tmp_path):
     assert (errors.count("\n"), "no model at" in errors) == (1, True)
 
 
-@pytest.mark.posix
 @pytest.mark.slow
 def test_the_access_log_has_one_line_for_each_request_and_ctrl_c_drains(models):
     flags = "--name=m", "--grpc-port=0", "--access-log", "--log-level=error"
@@ -131,7 +135,7 @@ def test_the_access_log_has_one_line_for_each_request_and_ctrl_c_drains(models):
         post(f"{url}%0D%0Aforged%1B%E2%80%A8")
         call_grpc(address, "m")
         call_grpc(address, "m\r\nforged\x1b\u2028")
-        process.send_signal(signal.SIGINT)
+        press_ctrl_c(process)
         assert process.wait(60) == 0
         lines = process.stderr.read().replace("%3A", ":").splitlines()  # which only some versions of uvicorn quote
         assert [re.sub(r".*? - ", "", line) for line in lines] == [
@@ -142,9 +146,8 @@ def test_the_access_log_has_one_line_for_each_request_and_ctrl_c_drains(models):
         ]
 
 
-@pytest.mark.posix
 @pytest.mark.slow
-@pytest.mark.parametrize("workers", [1, 2])
+@one_or_two_workers
 @pytest.mark.parametrize("is_forced", [False, True], ids=["drained", "forced"])
 def test_ctrl_c_lets_a_grpc_call_have_its_time_unless_it_is_repeated(models, workers, is_forced):
     steps = {"dtype": "DT_INT64", "tensor_shape": {"dim": [{"size": 1}]}, "int64_val": [2**62]}
@@ -157,10 +160,10 @@ def test_ctrl_c_lets_a_grpc_call_have_its_time_unless_it_is_repeated(models, wor
     ):
         call = channel.unary_unary(GRPC_PREDICT).future(request)
         block_until(lambda: call.done() or metric(metrics_of(url), "aiotf_running_calls") == 1)
-        process.send_signal(signal.SIGINT)
+        press_ctrl_c(process)
         block_until(lambda: not is_listening(url))
         if is_forced:
-            process.send_signal(signal.SIGINT)
+            press_ctrl_c(process)
         assert (process.wait(60), call.code().name) == ((130, "UNAVAILABLE") if is_forced else (0, "DEADLINE_EXCEEDED"))
 
 
@@ -199,7 +202,6 @@ def channel_to(address):
     return grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)])
 
 
-@pytest.mark.posix
 @pytest.mark.slow
 def test_a_burst_of_grpc_calls_gets_answers_or_counted_refusals(models):
     with (
@@ -216,9 +218,8 @@ def test_a_burst_of_grpc_calls_gets_answers_or_counted_refusals(models):
         assert counted == [codes["OK"] + 1, codes["UNAVAILABLE"]]
 
 
-@pytest.mark.posix
 @pytest.mark.slow
-@pytest.mark.parametrize("workers", [1, 2])
+@one_or_two_workers
 def test_sigterm_loses_no_call_of_busy_clients(models, workers):
     """Each call is answered, or refused in a way that tells its client to try another server."""
     outcomes, has_exited = [], threading.Event()
@@ -242,7 +243,7 @@ def test_sigterm_loses_no_call_of_busy_clients(models, workers):
             assert next(watch).status == health_pb2.HealthCheckResponse.SERVING
             clients = [threads.submit(call) for call in [call_by_rest] + [call_by_grpc] * 16]
             block_until(lambda: outcomes.count("OK") > 100 and 200 in outcomes)
-            process.terminate()
+            ask_to_end(process)
             assert next(watch).status == health_pb2.HealthCheckResponse.NOT_SERVING
             assert process.wait(60) == 0
         finally:

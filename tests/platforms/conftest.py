@@ -1,0 +1,1 @@
+from tests.support.command_line import command, echo  # noqa: F401

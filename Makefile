@@ -25,8 +25,8 @@ test-oldest:
 	$(MAKE) test-all $(OLDEST) ARGS="-m slow tests/optimize tests/stopping"
 
 # These two take the tests marked `everywhere`. With ARGS='-m "not slow"' they take those of `make test`.
-# trio does not start under Wine 8, and the extension modules of Polars and of FastAPI's pydantic do not load.
-test-windows: LEFT_OUT := -k "not trio" $(addprefix --ignore=tests/,asgi/test_cancel_on_disconnect.py model/test_tables.py serving/test_app.py)
+# Under Wine 8, the extension modules of Polars and of FastAPI's pydantic do not load.
+test-windows: LEFT_OUT := $(addprefix --ignore=tests/,asgi/test_cancel_on_disconnect.py model/test_tables.py serving/test_app.py)
 test-windows test-arm: test-%: $(VENV)/.extra-test
 	$(BIN)/python -m pip install --quiet uv
 	PATH="$(abspath $(BIN)):$$PATH" tests/platforms/$*.sh -m pytest -m everywhere $(LEFT_OUT) $(ARGS)

@@ -50,6 +50,19 @@ class Draft:
         """Those that must be added to the model's graph."""
         return [node for node in self.nodes()[:-1] if not node.is_shared]
 
+    def in_tf1_loops(self) -> set[Node]:
+        """The nodes between an Enter and its Exit. No node outside such a loop may feed them, or wait for them."""
+        depths = {node: 0 for node in self._nodes if node.op.endswith("Enter")}  # how many loops are around its inputs
+        pending, deepest = list(depths), len(depths)  # The bound ends the search in a graph whose loop has no Exit.
+        while pending:
+            node = pending.pop()
+            if depth := depths[node] + node.op.endswith("Enter") - node.op.endswith("Exit"):
+                for user in *node.waiters, *(user for value in node.outputs for user in value.users):
+                    if depths.get(user, 0) < depth <= deepest:
+                        depths[user] = depth
+                        pending.append(user)
+        return {node for node, depth in depths.items() if depth}
+
     def __contains__(self, node: Node) -> bool:
         return node in self._nodes
 

@@ -49,17 +49,19 @@ def attempt(what: str, node: Node) -> Iterator[None]:
 def rule(*ops: str, any_type: bool = False) -> Callable[[Callable[[Draft, Node], None]], Pass]:
     """Makes a pass of a function that rewrites one node. It gets each node of these types, inputs first.
 
-    Without `any_type`, it gets only those that compute with float32 and wait for nothing but their operands.
-    With no `ops`, it gets nodes of every op.
+    Without `any_type`, it gets only those that compute with float32 and wait for nothing but their operands, and
+    none inside a TF1 loop. With no `ops`, it gets nodes of every op.
     """
 
     def as_pass(rewrite: Callable[[Draft, Node], None]) -> Pass:
         @functools.wraps(rewrite)
         def apply(draft: Draft) -> None:
+            in_loops = set() if any_type else draft.in_tf1_loops()
             for node in draft.own_nodes():
                 if (not ops or node.op in ops) and node in draft and (any_type or node.is_plain_float):
                     draft.focus = node
                     with attempt(rewrite.__name__, node):
+                        require(node not in in_loops, "it is in a TF1 loop, where a new constant or check cannot go")
                         rewrite(draft, node)
                     draft.sweep()
 

@@ -54,7 +54,7 @@ def test_show_takes_tags():
         (("show", ROOT / "README.md"), 1, "is not a SavedModel"),
         (("serve", "nowhere", "--port", "0"), 1, "does not exist"),
         (("serve", "model", "--name", "a/b"), 1, "cannot name a model"),
-        (("predict", "model", "absent.npy"), 1, "absent.npy: No such file"),
+        (("predict", "model", "absent.npy"), 1, "aiotf: absent.npy: "),
         (("predict", "model", "-", "-o", "absent/out.jsonl"), 1, "absent/out.jsonl: No such file"),
         (("predict", "model", "-", "-o", "absent/"), 1, "names no file"),
         (("predict", "model", "-", "-o", ""), 1, "names no file"),
@@ -70,7 +70,7 @@ def test_a_mistake_gets_one_line(arguments, exit_code, cause):
 def test_a_port_in_use_gets_one_line(models):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         errors = aiotf_command("serve", models / "times_two", "--port", taken.getsockname()[1], exit_code=1)[1]
-    assert (errors.count("\n"), "already in use" in errors) == (1, True)
+    assert (errors.count("\n"), "Change --host or --port" in errors) == (1, True)
 
 
 def test_only_serve_needs_the_extra(models):

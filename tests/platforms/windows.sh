@@ -29,6 +29,9 @@ if [ pyproject.toml -nt "$home/.packages" ]; then
         --python-platform x86_64-pc-windows-msvc)
     "${install[@]}" --requirements pyproject.toml --extra cpu --extra test
     "${install[@]}" --no-deps tensorflow-serving-api
+    # trio asks each socket a question that Wine 8 cannot answer. Without a firewall's layer, this one gives the same.
+    sed -i 's/which=WSAIoctls.SIO_BSP_HANDLE_SELECT/which=WSAIoctls.SIO_BASE_HANDLE/' \
+        "$home/python/Lib/site-packages/trio/_core/_io_windows.py"
     touch "$home/.packages"
 fi
 

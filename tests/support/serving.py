@@ -1,6 +1,7 @@
 """What the tests of the server and the command line share."""
 
 import contextlib
+import os
 import re
 import socket
 import subprocess
@@ -77,7 +78,7 @@ def aiotf_command(*arguments, stdin=b"", exit_code=0):
     command = [*COMMAND, *map(str, arguments)]
     finished = subprocess.run(command, env=child_environment(), input=stdin, capture_output=True, timeout=120)
     assert finished.returncode == exit_code, finished.stderr.decode()
-    return finished.stdout.decode(), finished.stderr.decode()
+    return tuple(text.decode().replace(os.linesep, "\n") for text in (finished.stdout, finished.stderr))
 
 
 def metric(text, name, **labels):

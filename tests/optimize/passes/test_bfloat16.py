@@ -5,7 +5,8 @@ import pytest
 
 import aiotf
 from aiotf._optimize.passes.bfloat16 import _rounded_bits, use_bfloat16
-from tests.support.passes import IMAGE, ROW, assert_declines, assert_rewrites, rewritten
+from aiotf._optimize.passes.check_sizes import check_sizes
+from tests.support.passes import ANY_IMAGE, IMAGE, ROW, assert_declines, assert_rewrites, rewritten
 
 
 def narrow_ops(build, shape, **options):
@@ -53,6 +54,20 @@ def test_channels_first_is_left_alone():
         return g.conv(x, weights=g.w(3, 3, 8, 4), data_format="NCHW")
 
     assert_declines(use_bfloat16, build, IMAGE, reason="its channels come first")
+
+
+def test_a_layer_in_a_tf1_loop_is_left_alone_and_one_after_it_is_not():
+    """A check of its sizes would need constants inside the loop."""
+
+    def build(g, x):
+        def enter(value, is_constant=True):
+            return g.Enter(value, frame_name="loop", is_constant=is_constant)
+
+        inside = g.conv(enter(x, False), weights=enter(g.w(1, 1, 4, 4)))
+        return g.conv(g.Exit(inside), weights=g.w(1, 1, 4, 4))
+
+    outcome = assert_rewrites([use_bfloat16, check_sizes], build, ANY_IMAGE, share=0.05)
+    assert (outcome.after["Cast"], "in a TF1 loop" in outcome.reasons) == (2, True)
 
 
 def test_weights_are_rounded_as_ml_dtypes_does():

@@ -154,5 +154,5 @@ async def test_a_tf1_loop_imports_and_runs_but_has_no_gradient(oracle):
     ],
 )
 def test_another_kind_of_file_is_named(oracle, path, cause):
-    with pytest.raises(errors.InvalidArgumentError, match=f"{path}.*{cause}"):
+    with pytest.raises(errors.InvalidArgumentError, match=f"{(oracle / path).name}.*{cause}"):
         aiotf.Graph.from_graph_def(oracle / path)

@@ -1,3 +1,4 @@
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -194,7 +195,7 @@ async def test_warm_up_runs_before_the_model_is_handed_over(exports):
 async def test_a_missing_op_library_is_named(exports, tmp_path):
     (tmp_path / "broken.so").write_text("not a library")
     for library in "no_such_package", "json", tmp_path / "broken.so":
-        with pytest.raises(errors.NotFoundError, match=str(library)):
+        with pytest.raises(errors.NotFoundError, match=re.escape(str(library))):
             await aiotf.Model.load(exports / "adds_1", op_libraries=library)
 
 

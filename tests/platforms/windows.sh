@@ -20,6 +20,9 @@ if [ ! -e "$home/.python" ]; then
     micromamba create --quiet --yes --platform win-64 --channel conda-forge --prefix "$home/python" python=3.11
     # micromamba lays out pip's files as on Linux. Wine ignores case, and would take that folder for Python's own Lib.
     rm -rf "$home/python/lib"
+    # Wine 8 says that a send would block while another thread's is ending. asyncio takes that for a full socket, and
+    # drops the byte that should wake the loop.
+    sed -i 's/_csock.setblocking(False)/_csock.setblocking(True)/' "$home/python/Lib/asyncio/proactor_events.py"
     wine wineboot --init
     wine winecfg -v win10
     touch "$home/.python"

@@ -36,6 +36,8 @@ CONSTRUCTORS = tuple(
 
 
 def unpack(commit, folder):
+    if not shutil.which("git") and not os.environ.get("CI"):
+        pytest.skip("it needs git")
     archive = subprocess.run(["git", "archive", "--format=zip", commit, "aiotf"], cwd=ROOT, capture_output=True)
     if archive.returncode and not os.environ.get("CI"):
         pytest.skip(f"this copy's history lacks {commit}")

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from aiotf._optimize.onednn import onednn_is_on
 from aiotf._optimize.passes.check_sizes import check_sizes
 from aiotf._optimize.passes.hoist_strides import hoist_strides
 from tests.support.passes import ANY_IMAGE, IMAGE, assert_declines, assert_rewrites, rewritten
@@ -44,6 +45,9 @@ def test_maps_of_7_and_8_pixels_are_still_refused():
 
 
 def test_an_image_smaller_than_the_window_is_still_refused():
+    if onednn_is_on():
+        pytest.skip("with oneDNN, the plain graph answers such an image with unwritten memory")
+
     def build(g, x):
         return halved(g, g.Relu(g.conv(x, 5, padding="VALID")))
 

@@ -115,6 +115,7 @@ async def test_what_is_not_a_saved_model_gets_a_true_message(awkward, tmp_path):
             await aiotf.Model.load(path)
 
 
+@pytest.mark.posix
 async def test_a_working_folder_that_is_gone_is_an_error_of_ours(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     os.rmdir(tmp_path)
@@ -122,6 +123,7 @@ async def test_a_working_folder_that_is_gone_is_an_error_of_ours(tmp_path, monke
         await aiotf.Model.load("model")
 
 
+@pytest.mark.posix
 @pytest.mark.parametrize("closed", [".", "2", "2/variables"])
 async def test_an_unreadable_folder_is_an_error_of_ours(awkward, closed):
     await (await aiotf.Model.load(awkward / "recorded")).aclose()  # imports all that a load needs

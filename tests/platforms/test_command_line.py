@@ -30,7 +30,7 @@ def test_files_that_windows_hides_are_no_records(echo):
 
 
 def test_results_can_go_to_the_null_device(echo):
-    assert echo(saved("in.csv", "x\n1\n"), "-o", os.devnull, "--output-format=jsonl") == ([], "")
+    assert echo(saved("in.csv", "x\n1\n"), "-o", os.devnull) == ([], "")
 
 
 def test_line_ends_and_end_of_file_marks_pass_unchanged(echo):

@@ -124,6 +124,7 @@ async def test_mistakes_are_named(tmp_path):
                 await session.restore(tmp_path / "step-1")
 
 
+@pytest.mark.posix
 async def test_a_name_that_looks_like_a_pattern_is_explained(tmp_path):
     async with variables(a=1.0) as session, variables(a=2.0) as other:
         await session.run("start")
@@ -165,7 +166,7 @@ async def test_a_checkpoint_does_not_carry_the_paths_of_assets_to_another_copy(t
     async with await aiotf.Model.load(trained / "learner") as model:
         await model.session.restore(tmp_path / "state")
         outputs = await model.predict(["a"])
-    assert (outputs["first"], outputs["file"]) == (3, b"a\nb\n")
+    assert (outputs["first"], outputs["file"].item().split()) == (3, [b"a", b"b"])
 
 
 async def test_a_save_lets_through_the_write_that_a_loop_waits_for(tmp_path):

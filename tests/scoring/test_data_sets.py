@@ -93,7 +93,7 @@ def test_named_files_can_be_records(echo):
 
 
 def test_shards_as_tfx_writes_them(predict, samples):
-    shards = [f"Split-train/data_tfrecord-0000{index}-of-00002.gz" for index in range(2)]
+    shards = [str(Path(f"Split-train/data_tfrecord-0000{index}-of-00002.gz")) for index in range(2)]
     for name in shards:
         saved(name, gzip.decompress((samples / "bills.tfrecord.gz").read_bytes()))
     for source in shards, ["Split-train", "--format=tfrecord"]:

@@ -40,7 +40,7 @@ def file(models, tmp_path):
 async def test_a_file_as_people_write_it(file, caplog):
     text = f"""\ufeff# Saved on Windows.
         model_config_list: {{
-          config: {{ name: "all", base_path: "{file.parent}/m/", model_type: TENSORFLOW,
+          config: {{ name: "all", base_path: "{file.parent.as_posix()}/m/", model_type: TENSORFLOW,
                      model_version_policy: {{ all: {{}} }} }},
           config {{ name: "two" base_path: "m" model_version_policy {{ latest {{ num_versions: 2 }} }}
                     version_labels {{ key: "old" value: 1 }} }}

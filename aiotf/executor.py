@@ -173,6 +173,7 @@ class Executor(Closeable):
             pixels = await executor.run(decode_image, upload, timeout=1)
         """
         job = Job(self._pool, NO_OWNER, _call_in_context, contextvars.copy_context(), function, args)
+        job.is_users_function = True
         result: _T = await wait(job, timeout)
         return result
 

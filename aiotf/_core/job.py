@@ -78,6 +78,7 @@ class Job(Reply):
     stopped = False  # it runs, and has been told to end early
     # Frees an answer that owns something, if nobody takes it. It is called under LOCK.
     discard: Callable[[Any], object] | None = None
+    is_users_function = False  # It may block for ever, so the interpreter's exit does not wait for it.
     began = 0.0  # by `perf_counter`, if it has got a worker of a bounded pool
     _abandoned = False
     _line: "Line | None" = None

@@ -6,7 +6,7 @@ import time
 from aiotf._core.job import unfinished_jobs
 from aiotf._core.lifetime import Lifetime
 from aiotf._core.lock import LOCK
-from aiotf._platform import glibc, monotonic
+from aiotf._platform import monotonic, spare_running_threads_at_exit
 
 _EXIT_GRACE_SECONDS = 0.5
 
@@ -23,16 +23,6 @@ def _stop_work_at_exit() -> None:
         while unfinished_jobs() and monotonic() < deadline:
             time.sleep(0.002)
     finally:
-        if unfinished_jobs() and not _skip_static_destructors():
-            while unfinished_jobs():
+        if unfinished_jobs() and not spare_running_threads_at_exit():
+            while not all(job.is_users_function for job in unfinished_jobs()):
                 time.sleep(0.01)
-
-
-def _skip_static_destructors() -> bool:
-    """Let Python finish its own shutdown, then end the process with the status that it chose."""
-    libc = glibc()
-    if libc is None:
-        return False
-    # glibc calls the last handler first, with the exit status as its first argument.
-    # A run may still register destructors, so `on_exit(_exit)` is left to this thread's own, which `exit` runs first.
-    return bool(libc["__cxa_thread_atexit_impl"](libc.on_exit, libc._exit, libc._exit) == 0)

@@ -25,3 +25,16 @@ def glibc() -> ctypes.CDLL | None:
     """The C library, if it is GNU's. Several fast paths and safeguards use calls that no other has."""
     libc = ctypes.CDLL(None) if IS_LINUX else None
     return libc if hasattr(libc, "gnu_get_libc_version") else None
+
+
+def spare_running_threads_at_exit() -> bool:
+    """See to it that no static destructor of a library runs while another thread does. False if that cannot be done.
+
+    Python still finishes its own shutdown, and the process ends with the status that it chose.
+    """
+    libc = glibc()
+    if libc is None:
+        return IS_WINDOWS  # It ends every other thread before it runs a library's destructors.
+    # glibc calls the last handler first, with the exit status as its first argument.
+    # A run may still register destructors, so `on_exit(_exit)` is left to this thread's own, which `exit` runs first.
+    return bool(libc["__cxa_thread_atexit_impl"](libc.on_exit, libc._exit, libc._exit) == 0)

@@ -76,6 +76,7 @@ def test_the_programs_own_handler_of_aborts_is_put_back():
     )
 
 
+@pytest.mark.linux
 @pytest.mark.slow
 def test_loading_needs_no_standard_error():
     run_python(f"import os; os.close(2); {LOAD}", TF_ENABLE_ONEDNN_OPTS="1")

@@ -139,6 +139,23 @@ def test_ctrl_c_in_the_middle_of_a_run(exports, fetch, n):
     assert "KeyboardInterrupt" in stderr
 
 
+@pytest.mark.everywhere
+@pytest.mark.parametrize("has_glibc", [True, False])
+def test_exit_does_not_wait_for_a_function_that_blocks(has_glibc):
+    source = f"""
+        import asyncio, sys, threading, aiotf, aiotf._platform
+        if not {has_glibc}:
+            aiotf._platform.glibc = lambda: None
+        async def main():
+            started = threading.Event()
+            asyncio.ensure_future(aiotf.Executor().run(lambda: (started.set(), threading.Event().wait())))
+            await asyncio.to_thread(started.wait)
+        asyncio.run(main())
+        sys.exit(7)
+    """
+    run_python(source, exit_code=7, timeout=60)
+
+
 @pytest.mark.linux
 @pytest.mark.slow
 def test_a_destructor_that_is_registered_during_the_exit_is_skipped_too(exports):

@@ -187,6 +187,8 @@ def _parse(text: str, path: str | os.PathLike[str], message_name: str) -> Any:
 def _model_config(entry: Any, folder: str) -> ModelConfig:
     if not entry.base_path:
         raise InvalidArgumentError("It has no base_path.")
+    if re.search(r"[\a\b\f\n\r\t\v]", entry.base_path):  # as comes of C:\new, where the backslash starts an escape
+        raise InvalidArgumentError(f"Its base_path is {entry.base_path!r}. Write a backslash twice, or use / for it.")
     if entry.model_platform not in ("", "tensorflow") or entry.model_type == _MODEL_TYPES["OTHER"]:
         raise InvalidArgumentError('The only model_platform is "tensorflow".')
     policy = entry.model_version_policy

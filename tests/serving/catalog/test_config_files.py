@@ -94,6 +94,7 @@ BAD_TEXTS = [
     (listing(entry(), entry()), "listed twice"),
     (listing(entry("a/b")), "cannot name a model"),
     (listing(entry(path="")), "no base_path"),
+    (listing(entry(path=r"C:\new")), "Write a backslash twice"),
     (listing(entry().replace("tensorflow", "onnx")), "only model_platform"),
     (listing(pinned(3, 1, 2)), "is for version 3"),
     (listing(pinned(1)), "one or more numbers"),

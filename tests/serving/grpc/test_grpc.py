@@ -48,8 +48,8 @@ def test_tf_servings_own_client(models, deployments, tmp_path):
     (tmp_path / "models.config").write_text(f"""model_config_list {{
         config {{ name: "scaler" base_path: "scaler" model_version_policy {{ all {{}} }}
                   version_labels {{ key: "stable" value: 1 }} }}
-        config {{ name: "assorted" base_path: "{models / "assorted"}" }}
-        config {{ name: "odd" base_path: "{deployments / "oddities"}" }}
+        config {{ name: "assorted" base_path: "{models.as_posix()}/assorted" }}
+        config {{ name: "odd" base_path: "{deployments.as_posix()}/oddities" }}
     }}""")
     flags = ["--grpc-port=0", "--no-warmup", "--timeout=999"]
     flags += ["--max-body-bytes=6000000", "--max-buffered-bytes=6000000"]

@@ -137,6 +137,19 @@ async def test_a_width_that_was_computed_from_the_padding_is_not_proven(verdict)
     assert await verdict(op("StringLength", text) * width, {"text": ["a b", "cc d"]}) != "proven"
 
 
+@pytest.mark.parametrize(("other", "expected"), [(0, "proven"), (1, "refused")])
+async def test_two_parsed_features_are_not_padded_alike(verdict, other, expected):
+    """Alone, a feature of one value is broadcast over the other. In a batch it may be padded with zeros."""
+    graph = aiotf.Graph()
+    examples = graph.placeholder("string", [None], name="examples")
+    keys = [graph.constant(np.array(names, object), "string") for names in ([], [b"a", b"b"], [], [])]
+    kinds = {"num_sparse": 2, "sparse_types": ["float32"] * 2, "ragged_value_types": [], "ragged_split_types": []}
+    graph.op("ParseExampleV2", examples, *keys, [], dense_shapes=[], name="parse", **kinds)
+    features = [op("SparseToDense", *(graph[f"parse:{at + part}"] for part in (0, 4, 2)), 0.0) for at in (0, 1)]
+    records = [aiotf.encode_example({"a": [1.0, 2.0], "b": [3.0, 4.0]})] * 2
+    assert await verdict(op("Sum", features[0] * features[other], 1), {"examples": records}) == expected
+
+
 async def test_a_tensor_array_that_is_read_in_another_order_is_not_proven(verdict):
     x = rows(4)
     count = count_of(x)

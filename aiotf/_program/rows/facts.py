@@ -29,6 +29,7 @@ class Padded:
     """An axis that is as long as the batch's longest row needs."""
 
     culprit: str
+    feature: int = 0  # A parser pads each of its features to a width of its own.
 
     def as_taints(self) -> "Taints":
         """For a value that the padding counts in."""

@@ -63,12 +63,15 @@ def _parse(op: Op) -> list[Fact]:
     if not isinstance(rows, Rows):
         raise Unclear
     count = len(attrs["sparse_types"].list.type)
-    sparse = [_sparse(op, op.ragged_axis(number), (rows, Padded(op.label))) for number in range(count)]
+    sparse = [_sparse(op, op.ragged_axis(number), (rows, Padded(op.label, number))) for number in range(count)]
     dense = [sizes_of(shape) or () for shape in attrs["dense_shapes"].list.shape]
     ragged = [op.ragged_axis(count + number) for number in range(len(attrs["ragged_value_types"].list.type))]
     return [
         *(parts[part] for part in range(3) for parts in sparse),
-        *(Fact((rows, *(Padded(op.label) if size is None else size for size in shape))) for shape in dense),
+        *(
+            Fact((rows, *(Padded(op.label, number) if size is None else size for size in shape)))
+            for number, shape in enumerate(dense, count)
+        ),
         *(Fact((entries,)) for entries in ragged),
         *(_splits(op, rows, entries) for entries in ragged),
     ]

@@ -1,7 +1,5 @@
 """The copies that make a run stoppable share the state, the weights and the names of their originals."""
 
-import os
-
 import numpy as np
 import pytest
 
@@ -205,7 +203,7 @@ async def test_staging_ops_that_are_added_to_an_open_session_leave_it_a_thread()
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not os.path.isdir("/proc/self/task"), reason="it counts threads in /proc")
+@pytest.mark.linux
 async def test_only_a_graph_that_can_block_starts_the_wide_pool(exports):
     source = """
         import asyncio, os, sys, aiotf

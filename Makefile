@@ -5,7 +5,8 @@ EXPORT_VENV ?= build/export-venv
 OLDEST_PYTHON ?= PYENV_VERSION=3.10 python3.10
 OLDEST_TENSORFLOW := 2.16.1
 BIN := $(VENV)/bin
-PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal
+IN_PARALLEL := --numprocesses auto --maxprocesses 8 --dist worksteal
+PYTEST := $(BIN)/python -m pytest $(IN_PARALLEL)
 
 .PHONY: demo test test-all test-oldest test-windows test-arm test-ray test-pretrained lint bench soak
 
@@ -29,7 +30,7 @@ test-oldest:
 test-windows: LEFT_OUT := $(addprefix --ignore=tests/,asgi/test_cancel_on_disconnect.py model/test_tables.py serving/test_app.py)
 test-windows test-arm: test-%: $(VENV)/.extra-test
 	$(BIN)/python -m pip install --quiet uv
-	PATH="$(abspath $(BIN)):$$PATH" tests/platforms/$*.sh -m pytest -m everywhere $(LEFT_OUT) $(ARGS)
+	PATH="$(abspath $(BIN)):$$PATH" tests/platforms/$*.sh -m pytest $(IN_PARALLEL) -m everywhere $(LEFT_OUT) $(ARGS)
 
 # A real S3 server. Without it, the tests of s3:// skip.
 build/minio/bin/minio:

@@ -305,7 +305,6 @@ def test_a_signal_is_not_lost_in_code_that_swallows_exceptions(predict, monkeypa
 
 
 @pytest.mark.slow
-@pytest.mark.everywhere
 @pytest.mark.parametrize(("source", "suffix"), [("in.parquet", "parquet"), ("in.csv", "jsonl")])
 def test_a_job_that_is_killed_at_random_moments_loses_and_repeats_nothing(predict, samples, source, suffix):
     arguments = write_input(source, 40_000), *FLAGS, "--resume", "-o"

@@ -26,11 +26,11 @@ _ON_ONE_MATRIX = re.compile(
     r"Dilation2D|LSTMBlockCell|GRUBlockCell|Resize(Area|Bicubic|Bilinear)|ScaleAndTranslate|CropAndResize"
     r"|I?FFT[23]D|Cholesky|Qr|Svd|Lu|Eig|SelfAdjointEigV2|MatrixInverse"
 )
+_ON_SECOND_INPUT = re.compile(r"BlockLSTM(V2)?")
 _ON_THIRD_INPUT = re.compile(r"(Conv[23]D|DepthwiseConv2dNative)Backprop(Input|Filter)(V2)?")
 _DECODER = re.compile(r"Decode(AndCrop)?(Jpeg|Png|Gif|Bmp|Image)")
-_HEAVY = re.compile(
-    "|".join(kind.pattern for kind in (_ON_TWO_MATRICES, _ON_ONE_MATRIX, _ON_THIRD_INPUT, _DECODER)) + "|Einsum"
-)
+_HEAVY_KINDS = _ON_TWO_MATRICES, _ON_ONE_MATRIX, _ON_SECOND_INPUT, _ON_THIRD_INPUT, _DECODER
+_HEAVY = re.compile("|".join(kind.pattern for kind in _HEAVY_KINDS) + "|Einsum")
 
 CONVOLUTIONS = frozenset({"Conv2D", "Conv3D"})
 _RESHAPING = IDENTITIES | {"Reshape", "ExpandDims", "Squeeze"}
@@ -53,6 +53,8 @@ def checkable_inputs(node: Any, maker: Maker) -> list[tuple[int, int]]:
     elif op == "Einsum":
         operands = node.attr["equation"].s.partition(b"->")[0].split(b",")
         positions = [position for position, labels in enumerate(operands) if len(labels.translate(None, b". ")) >= 2]
+    elif _ON_SECOND_INPUT.fullmatch(op):
+        positions = [1]
     elif _ON_THIRD_INPUT.fullmatch(op):
         positions = [2]
     else:

@@ -1,4 +1,4 @@
-"""Adds a While loop to a draft, with the functions for its condition and its body."""
+"""Adds a While loop or an If to a draft, with the functions that it calls."""
 
 import hashlib
 from collections.abc import Callable, Sequence
@@ -26,10 +26,7 @@ def add_loop(
     """
     variables = [draft.add("Placeholder", dtype=value.dtype) for value in initial]
     results, goes_on = body(variables), draft.add("Less", variables[0], limit)
-    inside = dependents(variables, [*results, goes_on])
-    operands = dict.fromkeys([*(operand for node in inside for operand in node.inputs), *results])
-    made = {*variables, *(output for node in inside for output in node.outputs)}
-    passed = [operand for operand in operands if operand not in made and not _is_copied(operand)]
+    passed = _needed_from_outside(variables, [*results, goes_on])
     arguments = [*variables, *passed]
     loop = draft.add_node(
         "StatelessWhile",
@@ -41,6 +38,36 @@ def add_loop(
         _lower_using_switch_merge=True,
     )
     return loop.outputs[: len(initial)]
+
+
+def add_branch(
+    draft: Draft, condition: Value, operands: Sequence[Value], *ways: Callable[[list[Value]], Sequence[Value]]
+) -> list[Value]:
+    """The results of the first of two ways if `condition` holds, and else of the second.
+
+    Each builds its results from stand-ins for the operands. As in `add_loop`, it may use any other value. The branch
+    stays one op: as Switch and Merge, every node of the way not taken would still be visited.
+    """
+    stand_ins = [draft.add("Placeholder", dtype=value.dtype) for value in operands]
+    if_true, if_false = (way(stand_ins) for way in ways)
+    passed = _needed_from_outside(stand_ins, [*if_true, *if_false])
+    return draft.add_node(
+        "StatelessIf",
+        condition,
+        *operands,
+        *passed,
+        Tout=[result.dtype for result in if_true],
+        then_branch=_add_function(draft, [*stand_ins, *passed], if_true),
+        else_branch=_add_function(draft, [*stand_ins, *passed], if_false),
+    ).outputs
+
+
+def _needed_from_outside(sources: Sequence[Value], results: Sequence[Value]) -> list[Value]:
+    """What a function from `sources` to `results` must be passed besides those."""
+    inside = dependents(sources, results)
+    operands = dict.fromkeys([*(operand for node in inside for operand in node.inputs), *results])
+    made = {*sources, *(output for node in inside for output in node.outputs)}
+    return [operand for operand in operands if operand not in made and not _is_copied(operand)]
 
 
 def dependents(sources: Sequence[Value], results: Sequence[Value]) -> list[Node]:

@@ -1,6 +1,6 @@
 """Builds the nodes that take a recurrent layer through its sequences, several steps in each turn of a loop.
 
-A cancelled run stops between two turns. One op for the whole sequence would be a little faster, but could not stop.
+A cancelled run stops between two turns. One op for a long sequence would be a little faster, but could not stop.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -12,7 +12,7 @@ from aiotf._optimize.draft import Draft
 from aiotf._optimize.nodes import Node, Value
 from aiotf._optimize.passes.check_magnitudes import check_magnitude
 from aiotf._optimize.patterns import matches
-from aiotf._optimize.recurrent.loops import add_loop
+from aiotf._optimize.recurrent.loops import add_branch, add_loop
 from aiotf._optimize.recurrent.scans import LoopState
 from aiotf._optimize.rules import attempt, given, require
 from aiotf._values.dtypes import DType
@@ -92,7 +92,15 @@ def _with_lstm_kernel(draft: Draft, recurrence: Recurrence) -> list[Value]:
         c, h = outputs[1], outputs[6]
         return [c if value is cell["next c"] else h for value in wanted], [last_step(draft, c), last_step(draft, h)]
 
-    return _in_turns(draft, [x], [states[cell[name]].initial for name in "ch"], recurrence, size, advance)
+    def at_once(operands: list[Value]) -> list[Value]:
+        return advance(operands[:1], operands[1:])[0]
+
+    def in_turns(operands: list[Value]) -> list[Value]:
+        return _in_turns(draft, operands[:1], operands[1:], recurrence, size, advance)
+
+    # A loop's own ops add a quarter to a small layer's time, so a sequence that needs only one turn gets none.
+    is_short = draft.add("LessEqual", size_of(draft, x, 0), size)
+    return add_branch(draft, is_short, [x, *(states[cell[name]].initial for name in "ch")], at_once, in_turns)
 
 
 def _lstm_cell(recurrence: Recurrence) -> tuple[_Named, list[_Named]] | None:

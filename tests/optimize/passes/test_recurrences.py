@@ -219,6 +219,18 @@ async def test_a_long_sequence_stops(layer, outcomes):
     assert failed_a_check(outcomes[-1])
 
 
+@pytest.mark.anyio
+async def test_layers_that_need_no_loop_stop_between_them(outcomes, monkeypatch):
+    monkeypatch.setattr(stepping, "_TURN_COST", 10**6 * stepping._LEAST_STEP_COST)
+    g = Builder()
+    x = y = g.graph.placeholder("float32", (None, None, UNITS))
+    for _ in range(12):
+        y = Layer(lstm, 2)(g, y)[0]
+    async with await aiotf.Model.from_graph(g.graph, inputs={"x": x}, outputs={"y": y}, optimize=True) as model:
+        await cancel_in_tensorflow(model.predict, np.zeros((100_000, 1, UNITS), np.float32))
+    assert failed_a_check(outcomes[-1])
+
+
 def changed_by(change):
     return lambda g, x, h: [change(g, simple(g, x, h)[0])]
 

@@ -7,6 +7,7 @@ import sys
 from aiotf import Error
 from aiotf._cli.arguments import parse_arguments
 from aiotf._cli.interrupts import raise_on_signals
+from aiotf._platform.files import is_broken_pipe
 from aiotf._util.terminal import say
 
 _KILLED_BY_SIGNAL = 128
@@ -21,12 +22,12 @@ def main() -> int:
     try:
         status: int = run(flags)
         _flush()
-    except BrokenPipeError:
-        _discard_output()  # the reader has had enough, as `head` does
-        return _KILLED_BY_SIGNAL + _SIGPIPE
     except (Error, ModuleNotFoundError) as error:
         return _fail(str(error), 1)
     except OSError as error:
+        if is_broken_pipe(error):
+            _discard_output()  # the reader has had enough, as `head` does
+            return _KILLED_BY_SIGNAL + _SIGPIPE
         try:
             _flush()
         except OSError:

@@ -49,34 +49,38 @@ def sync_folder(folder: Path) -> None:
             os.close(descriptor)
 
 
-def is_hidden(entry: "os.DirEntry[str]") -> bool:
+def is_hidden(file: "os.DirEntry[str] | Path") -> bool:
     """Windows hides a file by an attribute, as it does the Thumbs.db and desktop.ini of a folder of pictures."""
-    if sys.platform == "win32" and entry.stat(follow_symlinks=False).st_file_attributes & stat.FILE_ATTRIBUTE_HIDDEN:
+    if sys.platform == "win32" and file.stat(follow_symlinks=False).st_file_attributes & stat.FILE_ATTRIBUTE_HIDDEN:
         return True
-    return entry.name.startswith(".")
+    return file.name.startswith(".")
 
 
 def with_wildcards_expanded(arguments: Sequence[str]) -> list[str]:
     """Windows's shells leave * and ? to the program. No name there can hold either, though it may hold a bracket."""
-    if not IS_WINDOWS:
-        return list(arguments)
-    return [path for each in arguments for path in sorted(glob.glob(each.replace("[", "[[]"))) or [each]]
+
+    def expanded(text: str) -> list[str]:
+        matches = glob.glob(text.replace("[", "[[]")) if IS_WINDOWS and ("*" in text or "?" in text) else []
+        return [path for path in sorted(matches) if not is_hidden(Path(path))] or [text]
+
+    return [path for text in arguments for path in expanded(text)]
 
 
 def write_unbuffered(file: IO[bytes], data: bytes) -> None:
     """Write it all without the lock of the file's buffer, which the interpreter's exit would wait for.
 
-    Raises `BrokenPipeError` if the reader has left, which Windows reports as an invalid argument.
+    It goes through Python's raw file and not `os.write`, since only that gives Windows's console UTF-8 as text.
     """
-    if IS_WINDOWS and file.isatty():  # Only Python's own object gives a console UTF-8 as text.
-        file.write(data)
-        file.flush()
-        return
-    rest = memoryview(data)
-    try:
-        while rest:
-            rest = rest[os.write(file.fileno(), rest) :]
-    except OSError as error:
-        if IS_WINDOWS and error.errno == errno.EINVAL and stat.S_ISFIFO(os.fstat(file.fileno()).st_mode):
-            raise BrokenPipeError from None
-        raise
+    raw, rest = getattr(file, "raw", file), memoryview(data)
+    while rest:
+        written = raw.write(rest)
+        if written is None:  # The stream is full, and whoever opened it has made it non-blocking.
+            raise BlockingIOError(errno.EAGAIN, os.strerror(errno.EAGAIN))
+        rest = rest[written:]
+
+
+def is_broken_pipe(error: OSError) -> bool:
+    """Whether the reader of standard output has left, which Windows reports as an invalid argument."""
+    if IS_WINDOWS and error.errno == errno.EINVAL and error.filename is None:
+        return stat.S_ISFIFO(os.fstat(1).st_mode)
+    return isinstance(error, BrokenPipeError)

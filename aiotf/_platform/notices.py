@@ -50,10 +50,14 @@ def _held_in_a_file() -> Iterator[None]:
     crt = ctypes.CDLL("ucrtbase")
     stream = c_void_p(ctypes.CFUNCTYPE(c_void_p, ctypes.c_uint)(("__acrt_iob_func", crt))(2))
     descriptor = ctypes.c_int.from_address((stream.value or 0) + _WINDOWS_DESCRIPTOR_OFFSET)
-    if not descriptor.value == crt._fileno(stream) == 2:  # There is no standard error, or FILE has another layout.
+    held = None
+    if descriptor.value == crt._fileno(stream) == 2:  # Otherwise there is no standard error, or FILE is laid out anew.
+        with contextlib.suppress(OSError):  # No folder can be written to.
+            held = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+    if held is None:
         yield
         return
-    with tempfile.TemporaryFile(buffering=0) as held:
+    with held:
         descriptor.value = held.fileno()
         try:
             yield

@@ -27,6 +27,7 @@ def test_files_that_windows_hides_are_no_records(echo):
     saved("photos/new/a.jpg", "a")
     assert ctypes.WinDLL("kernel32").SetFileAttributesW(saved("photos/Thumbs.db", "t"), 2)
     assert echo("photos", dtype="string").rows == [{"path": "new/a.jpg", "y": "a"}]
+    assert echo(r"photos\*", "--format=files", dtype="string").column() == ["a"]
 
 
 def test_results_can_go_to_the_null_device(echo):

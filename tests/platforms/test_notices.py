@@ -33,6 +33,12 @@ def test_loading_is_quiet(onednn, level):
     assert run_python(LOAD, TF_ENABLE_ONEDNN_OPTS=onednn, TF_CPP_MIN_LOG_LEVEL=level).stderr == ""
 
 
+@pytest.mark.everywhere
+@pytest.mark.windows
+def test_loading_needs_no_temporary_folder():
+    run_python(f"import tempfile; tempfile.tempdir = 'nowhere'; {LOAD}")
+
+
 @pytest.mark.slow
 def test_a_user_who_asks_for_notices_gets_it():
     source = "import aiotf; aiotf.Graph()"

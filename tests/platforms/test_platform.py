@@ -1,6 +1,7 @@
 """What `_platform` knows. Each file in `wheels/` lists the main libraries of one real wheel of TensorFlow."""
 
 import asyncio
+import io
 import time
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import pytest
 
 import aiotf
 from aiotf._core import wakeup
-from aiotf._platform.files import lock_file
+from aiotf._platform.files import lock_file, write_unbuffered
 from aiotf._platform.library import library_in
 from aiotf.errors import DeadlineExceededError
 from tests.support import run_python
@@ -69,3 +70,21 @@ def test_a_loop_with_a_coarse_clock_ends_no_call_early(monkeypatch):
                 await executor.run(time.sleep, 0.2, timeout=0.01)
 
     asyncio.run(main())
+
+
+def test_a_stream_that_takes_a_little_at_a_time_gets_it_all():
+    """As Windows's console does. Its buffer's lock is not taken, or an exit during the write would abort."""
+
+    class Console(io.RawIOBase):
+        taken = b""
+
+        def writable(self):
+            return True
+
+        def write(self, data):
+            self.taken += bytes(data[:3])
+            return len(data[:3])
+
+    for file in (console := Console()), io.BufferedWriter(console):
+        write_unbuffered(file, b"abcdefg")
+    assert console.taken == b"abcdefg" * 2

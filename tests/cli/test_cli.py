@@ -1,5 +1,6 @@
 """`aiotf show`, `aiotf serve`, and how mistakes are reported."""
 
+import ctypes
 import importlib.metadata
 import shutil
 import socket
@@ -9,9 +10,14 @@ import httpx
 import pytest
 
 from aiotf._cli import main
+from aiotf._platform import IS_WINDOWS
 from tests.support import ROOT, SHARED_MODELS, needs_shared_models, run_python
 from tests.support.serving import FOREVER, aiotf_command, aiotf_serve, exported_models, metric
 from tests.support.signals import ask_to_end
+
+BAD_NAME, NO_FILE, IN_USE = "that path does not exist", "No such file", "already in use"
+if IS_WINDOWS:  # It has words of its own for these, and refuses a name with control characters.
+    BAD_NAME, NO_FILE, IN_USE = ctypes.FormatError(123).rstrip("."), ctypes.FormatError(2).rstrip("."), "WinError 100"
 
 
 @pytest.fixture
@@ -50,11 +56,11 @@ def test_show_takes_tags():
         ((), 2, "required"),
         (("serve", "model", "--port", "70000"), 2, "'70000' is not a port"),
         (("predict", "model", "-", "--max-batch-size", "0"), 2, "from 1 up"),
-        (("show", "no\nmodel\x1b[2J"), 1, r"no model\x1b[2J: "),
+        (("show", "no\nmodel\x1b[2J"), 1, rf"no model\x1b[2J: {BAD_NAME}"),
         (("show", ROOT / "README.md"), 1, "is not a SavedModel"),
         (("serve", "nowhere", "--port", "0"), 1, "does not exist"),
         (("serve", "model", "--name", "a/b"), 1, "cannot name a model"),
-        (("predict", "model", "absent.npy"), 1, "aiotf: absent.npy: "),
+        (("predict", "model", "absent.npy"), 1, f"absent.npy: {NO_FILE}"),
         (("predict", "model", "-", "-o", "absent/out.jsonl"), 1, "absent/out.jsonl: No such file"),
         (("predict", "model", "-", "-o", "absent/"), 1, "names no file"),
         (("predict", "model", "-", "-o", ""), 1, "names no file"),
@@ -70,7 +76,7 @@ def test_a_mistake_gets_one_line(arguments, exit_code, cause):
 def test_a_port_in_use_gets_one_line(models):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         errors = aiotf_command("serve", models / "times_two", "--port", taken.getsockname()[1], exit_code=1)[1]
-    assert (errors.count("\n"), "Change --host or --port" in errors) == (1, True)
+    assert (errors.count("\n"), IN_USE in errors, "Change --host or --port" in errors) == (1, True, True)
 
 
 def test_only_serve_needs_the_extra(models):

@@ -1,6 +1,7 @@
 """Everything about graphs for which TensorFlow's Python is the oracle, so that it is started once."""
 
 import pickle
+import re
 
 import numpy as np
 import pytest
@@ -154,5 +155,5 @@ async def test_a_tf1_loop_imports_and_runs_but_has_no_gradient(oracle):
     ],
 )
 def test_another_kind_of_file_is_named(oracle, path, cause):
-    with pytest.raises(errors.InvalidArgumentError, match=f"{(oracle / path).name}.*{cause}"):
+    with pytest.raises(errors.InvalidArgumentError, match=f"{re.escape(str(oracle / path))}.*{cause}"):
         aiotf.Graph.from_graph_def(oracle / path)

@@ -8,7 +8,7 @@ import pytest
 import aiotf
 from aiotf._core.job import unfinished_jobs
 from aiotf._optimize import measuring, optimizer, threads
-from aiotf._optimize.onednn import onednn_kernels_pay
+from aiotf._optimize.onednn import onednn_is_on, onednn_kernels_pay
 from aiotf._platform.cpus import usable_cpus
 from aiotf._platform.library import global_pool_switch
 from aiotf._session.serial_copy import SERIAL_COPY, CopyingJob, can_copy
@@ -56,6 +56,7 @@ async def answer_or_error(model, x):
     try:
         return (await model.predict(x))["y"]
     except aiotf.Error as error:
+        assert onednn_is_on() and not x.size
         return str(error)
 
 

@@ -166,7 +166,7 @@ async def test_a_checkpoint_does_not_carry_the_paths_of_assets_to_another_copy(t
     async with await aiotf.Model.load(trained / "learner") as model:
         await model.session.restore(tmp_path / "state")
         outputs = await model.predict(["a"])
-    assert (outputs["first"], outputs["file"].item().split()) == (3, [b"a", b"b"])
+    assert (outputs["first"], outputs["file"]) == (3, "a\nb\n".replace("\n", os.linesep).encode())
 
 
 async def test_a_save_lets_through_the_write_that_a_loop_waits_for(tmp_path):

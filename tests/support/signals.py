@@ -4,12 +4,12 @@ import signal
 import subprocess
 import sys
 
-_IS_WINDOWS = sys.platform == "win32"
+from aiotf._platform import IS_WINDOWS
 
 # For `Popen`. Windows sends Ctrl-C to every process of a console, so the child gets a hidden one of its own.
-OWN_CONSOLE = {"creationflags": subprocess.CREATE_NO_WINDOW} if _IS_WINDOWS else {}
+OWN_CONSOLE = {"creationflags": subprocess.CREATE_NO_WINDOW} if IS_WINDOWS else {}
 # The exit code of a Python that a KeyboardInterrupt has ended.
-INTERRUPTED = 0xC000013A if _IS_WINDOWS else -signal.SIGINT
+INTERRUPTED = 0xC000013A if IS_WINDOWS else -signal.SIGINT
 
 _PRESS_IN_CONSOLE = """
 import ctypes, os, signal, sys
@@ -22,7 +22,7 @@ os._exit(not (kernel.AttachConsole(int(sys.argv[1])) and kernel.GenerateConsoleC
 
 def press_ctrl_c(process):
     """It must have been started with `OWN_CONSOLE`."""
-    if _IS_WINDOWS:
+    if IS_WINDOWS:
         subprocess.run([sys.executable, "-c", _PRESS_IN_CONSOLE, str(process.pid)], check=True)
     else:
         process.send_signal(signal.SIGINT)
@@ -30,7 +30,7 @@ def press_ctrl_c(process):
 
 def ask_to_end(process):
     """SIGTERM, or Ctrl-C on Windows, where `terminate` kills at once."""
-    if _IS_WINDOWS:
+    if IS_WINDOWS:
         press_ctrl_c(process)
     else:
         process.terminate()

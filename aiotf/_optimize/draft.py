@@ -10,6 +10,7 @@ from aiotf._ops.attrs import encode_attr, kind_of
 from aiotf._ops.registry import registered_ops
 from aiotf._optimize.nodes import Node, Value, tensor_types
 from aiotf._optimize.shapes import Shapes, merged
+from aiotf._program.kinds import ENTERS, EXITS
 from aiotf._program.program import FreshNames
 from aiotf._util.toposort import needs_first
 from aiotf._values import protos
@@ -52,11 +53,11 @@ class Draft:
 
     def in_tf1_loops(self) -> set[Node]:
         """The nodes between an Enter and its Exit. No node outside such a loop may feed them, or wait for them."""
-        depths = {node: 0 for node in self._nodes if node.op.endswith("Enter")}  # how many loops are around its inputs
+        depths = {node: 0 for node in self._nodes if node.op in ENTERS}  # how many loops are around its inputs
         pending, deepest = list(depths), len(depths)  # The bound ends the search in a graph whose loop has no Exit.
         while pending:
             node = pending.pop()
-            if depth := depths[node] + node.op.endswith("Enter") - node.op.endswith("Exit"):
+            if depth := depths[node] + (node.op in ENTERS) - (node.op in EXITS):
                 for user in *node.waiters, *(user for value in node.outputs for user in value.users):
                     if depths.get(user, 0) < depth <= deepest:
                         depths[user] = depth

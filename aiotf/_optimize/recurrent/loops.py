@@ -15,10 +15,10 @@ from aiotf._values import protos
 # A constant of up to so many elements, such as an axis, is copied into a function. A larger one is passed to it.
 _MOST_ELEMENTS_COPIED = 16
 
+_Build = Callable[[list[Value]], Sequence[Value]]  # from stand-ins for a function's arguments, to its results
 
-def add_loop(
-    draft: Draft, initial: Sequence[Value], limit: Value, body: Callable[[list[Value]], Sequence[Value]]
-) -> list[Value]:
+
+def add_loop(draft: Draft, initial: Sequence[Value], limit: Value, body: _Build) -> list[Value]:
     """The last values of a loop's variables. It runs while the first of them is less than `limit`.
 
     `body` builds the next values from stand-ins for the variables. It may use any other value of the draft, and
@@ -41,15 +41,15 @@ def add_loop(
 
 
 def add_branch(
-    draft: Draft, condition: Value, operands: Sequence[Value], *ways: Callable[[list[Value]], Sequence[Value]]
+    draft: Draft, condition: Value, operands: Sequence[Value], then: _Build, otherwise: _Build
 ) -> list[Value]:
-    """The results of the first of two ways if `condition` holds, and else of the second.
+    """The results of `then` if `condition` holds, and else those of `otherwise`.
 
     Each builds its results from stand-ins for the operands. As in `add_loop`, it may use any other value. The branch
     stays one op: as Switch and Merge, every node of the way not taken would still be visited.
     """
     stand_ins = [draft.add("Placeholder", dtype=value.dtype) for value in operands]
-    if_true, if_false = (way(stand_ins) for way in ways)
+    if_true, if_false = then(stand_ins), otherwise(stand_ins)
     passed = _needed_from_outside(stand_ins, [*if_true, *if_false])
     return draft.add_node(
         "StatelessIf",
